@@ -10,9 +10,8 @@ import time
 import numpy as np
 import torch
 
-from tests.reference.kernels import attention_error, reduction_error
+from tests.reference.kernels import attention_error, reduction_error, sdpa_kernel
 from vllm_prism.compute.attention import KernelAttention
-from vllm_prism.compute.cpu_attention import MatmulAttention
 from vllm_prism.compute.logits import Draws, LogitReducer
 
 HIDDEN, VOCABULARY = 4096, 126464
@@ -44,12 +43,13 @@ def time_reduction(device: torch.device, num_reads: int) -> None:
 def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     print(f"On {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU: no GPU was found'}")
-    attentions = {"pages under matrix products": MatmulAttention}
+    kernels = {"pages under a stand-in kernel": sdpa_kernel}
     if device.type == "cuda" and importlib.util.find_spec("vllm"):
         from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
-        attentions["vLLM's kernel"] = functools.partial(KernelAttention, kernel=unified_attention)
-    for name, build in attentions.items():
+        kernels["vLLM's kernel"] = unified_attention
+    for name, kernel in kernels.items():
+        build = functools.partial(KernelAttention, kernel=kernel)
         for causal_block in (0, 32):
             error = attention_error(build, device, torch.bfloat16, causal_block, heads=(28, 4, 128))
             check(f"{name} against SDPA, bfloat16, causal block {causal_block}", error, 4e-2)

@@ -1,12 +1,14 @@
 """Attention and logit reduction. These need only torch, and run on a GPU too where there is one."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 
-from tests.reference.kernels import attention_error, reduction_error
+from tests.reference.kernels import attention_error, reduction_error, sdpa_kernel
 from vllm_prism.compute import logits as reduction
-from vllm_prism.compute.cpu_attention import MatmulAttention
+from vllm_prism.compute.attention import KernelAttention
 from vllm_prism.compute.logits import Draws, LogitReducer, unpack
 from vllm_prism.search.seeds import token_uniforms
 
@@ -28,8 +30,9 @@ def reduce(device, logits, sampling=(1, 0, 1, 0), num_draws=1, undrawable=(), ye
 
 @on_each_device
 @pytest.mark.parametrize("causal_block", [0, 32, 12])
-def test_paged_attention_equals_dense(device, causal_block):
-    assert attention_error(MatmulAttention, device, torch.float32, causal_block) < 1e-5
+def test_launches_describe_dense_attention(device, causal_block):
+    build = functools.partial(KernelAttention, kernel=sdpa_kernel)
+    assert attention_error(build, device, torch.float32, causal_block) < 1e-5
 
 
 @on_each_device

@@ -1,6 +1,7 @@
 """Holds paged attention and logit reduction against their plain definitions, on any device."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -58,6 +59,15 @@ def attention_error(
         reads = attention.reads if layer == _NUM_LAYERS - 1 else slice(None)
         errors.append((attention(layer, query[reads], key, value) - torch.cat(expected)[reads]).abs().max())
     return torch.stack(errors).max().item()
+
+
+def sdpa_kernel(q, k, v, out, cu_seqlens_q, seqused_k, block_table, **unused):
+    """What vLLM's `unified_attention` computes, one sequence at a time."""
+    for (start, end), length, pages in zip(
+        pairwise(cu_seqlens_q.tolist()), seqused_k.tolist(), block_table, strict=True
+    ):
+        key, value = (memory[pages].flatten(0, 1)[:length] for memory in (k, v))
+        out[start:end] = _dense_attention(q[start:end], key, value, np.empty(0), causal_block=0)
 
 
 def reduction_error(device: torch.device, vocab_size: int, num_reads: int) -> float:

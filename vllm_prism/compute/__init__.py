@@ -1,1 +1,1 @@
-"""Paged attention and logit reduction. Torch only, so that it can be tested and timed without vLLM."""
+"""Paged attention and logit reduction. They need no vLLM, and so can be tested and timed without it."""

@@ -10,36 +10,14 @@ import torch
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory, to_device
 
 
-class PagedAttention(ABC):
-    """Tensors are [token, head, channel]. The last layer's queries are those of `reads` alone."""
+class Launch(NamedTuple):
+    """A kernel takes no mask, so each *run* of queries that see the same keys is a sequence of its own.
 
-    def __init__(self, memory: PageMemory, layout: Layout, num_written_rows: int) -> None:
-        self._memory = memory
-        self._device = device = memory.keys.device
-        self.reads = to_device(layout.reads, device)
-        self._copies = to_device(layout.copies, device) if layout.copies.size else None
+    Attributes:
+        query_starts: Where each run starts, and then the number of queries.
+        page_tables: By layer and run, its pages.
+    """
 
-        self._first_pages = memory.first_pages(np.arange(len(layout.key_lengths)) < layout.num_paged_rows)
-        written = layout.query_lengths[:num_written_rows]
-        first_slots = (self._first_pages[:, :num_written_rows] * PAGE_SIZE).repeat(written, axis=1)
-        self._slots = to_device(first_slots + layout.slots[: first_slots.shape[1]], device)
-
-    def __call__(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> torch.Tensor:
-        if self._copies is not None:
-            self._memory.copy(layer, self._copies)
-        if count := self._slots.shape[1]:
-            self._memory.write(self._slots[layer], key[:count], value[:count])
-        return self._attend(layer, layer == self._memory.num_layers - 1, query, key, value)
-
-    @abstractmethod
-    def _attend(
-        self, layer: int, is_last: bool, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> torch.Tensor: ...
-
-
-class _Launch(NamedTuple):
     query_starts: torch.Tensor
     key_lengths: torch.Tensor
     page_tables: torch.Tensor
@@ -47,33 +25,78 @@ class _Launch(NamedTuple):
     max_key_length: int
 
 
+class PagedAttention(ABC):
+    """One launch a layer serves all rows.
+
+    Tensors are [token, head, channel]. The last layer's queries are those of `reads` alone.
+    """
+
+    def __init__(self, memory: PageMemory, layout: Layout) -> None:
+        self._memory = memory
+        self._layout = layout
+        self._device = device = memory.keys.device
+        self.reads = to_device(layout.reads, device)
+        self._copies = to_device(layout.copies, device) if layout.copies.size else None
+        self._first_pages = memory.first_pages(np.arange(len(layout.key_lengths)) < layout.num_paged_rows)
+        if layout.visible is None:
+            launch = self._plan(layout.query_lengths, slice(None), layout.key_lengths)
+            self._launches = [launch, launch._replace(**self._queries(layout.read_counts))]
+        else:
+            rows = np.arange(len(layout.key_lengths)).repeat(layout.query_lengths)
+            self._launches = [
+                self._plan(*_runs(rows[q], layout.visible[q])) for q in (slice(None), layout.reads)
+            ]
+
+    def _plan(self, counts: np.ndarray, rows: np.ndarray | slice, key_lengths: np.ndarray) -> Launch:
+        tables = self._layout.page_table[rows]
+        return Launch(
+            key_lengths=self._indexes(key_lengths),
+            page_tables=self._indexes(tables) + self._indexes(self._first_pages[:, rows, None]),
+            max_key_length=max(key_lengths.tolist()),
+            **self._queries(counts),
+        )
+
+    def _queries(self, counts: np.ndarray) -> dict:
+        starts = np.zeros(len(counts) + 1, np.int32)
+        counts.cumsum(out=starts[1:])
+        return {"query_starts": self._indexes(starts), "max_query_length": max(counts.tolist())}
+
+    def _indexes(self, array: np.ndarray) -> torch.Tensor:
+        return to_device(np.ascontiguousarray(array, np.int32), self._device)
+
+    def __call__(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> torch.Tensor:
+        if self._copies is not None:
+            self._memory.copy(layer, self._copies)
+        self._write(layer, key, value)
+        output = query.new_empty(query.shape)
+        self._attend(self._launches[layer == self._memory.num_layers - 1], layer, query, output)
+        return output
+
+    @abstractmethod
+    def _write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def _attend(self, launch: Launch, layer: int, query: torch.Tensor, output: torch.Tensor) -> None: ...
+
+
 class KernelAttention(PagedAttention):
-    """One launch for all rows of a kernel with the signature of vLLM's `unified_attention`."""
+    """Through a kernel with the signature of vLLM's `unified_attention`."""
 
     def __init__(self, memory: PageMemory, layout: Layout, kernel: Callable[..., None]) -> None:
-        super().__init__(memory, layout, num_written_rows=len(layout.key_lengths))
+        super().__init__(memory, layout)
         self._kernel = kernel
-        rows = np.repeat(np.arange(len(layout.key_lengths)), layout.query_lengths)
-        visible = layout.key_lengths[rows] if layout.visible is None else layout.visible
-        self._launches = [self._plan(layout, rows[q], visible[q]) for q in (slice(None), layout.reads)]
-
-    def _plan(self, layout: Layout, rows: np.ndarray, visible: np.ndarray) -> _Launch:
-        # The kernel takes no mask, so each run of queries that see the same keys is a sequence of its own.
-        starts = _run_starts(rows, visible)
-        rows, key_lengths = rows[starts[:-1]], visible[starts[:-1]]
-        tables, first_pages, query_starts, lengths = (
-            to_device(np.ascontiguousarray(array, np.int32), self._device)
-            for array in (layout.page_table[rows], self._first_pages[:, rows, None], starts, key_lengths)
+        first_slots, counts, slots = (
+            to_device(array, self._device)
+            for array in (self._first_pages * PAGE_SIZE, layout.query_lengths, layout.slots)
         )
-        return _Launch(
-            query_starts, lengths, tables + first_pages, int(np.diff(starts).max()), int(visible.max())
-        )
+        self._slots = first_slots.repeat_interleave(counts, dim=1, output_size=len(slots)) + slots
 
-    def _attend(
-        self, layer: int, is_last: bool, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> torch.Tensor:
-        launch = self._launches[is_last]
-        output = query.new_empty(query.shape)
+    def _write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        self._memory.write(self._slots[layer], key, value)
+
+    def _attend(self, launch: Launch, layer: int, query: torch.Tensor, output: torch.Tensor) -> None:
         self._kernel(
             q=query,
             k=self._memory.keys,
@@ -92,10 +115,13 @@ class KernelAttention(PagedAttention):
             k_descale=None,
             v_descale=None,
         )
-        return output
 
 
-def _run_starts(*columns: np.ndarray) -> np.ndarray:
-    """Where each run of entries that agree in all columns starts, and then the total length."""
-    changes = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
-    return np.concatenate([[0], np.flatnonzero(changes) + 1, [len(columns[0])]])
+def _runs(rows: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From each query's row and how many keys it sees: each run's length, row and number of keys."""
+    is_last = np.ones(len(rows), bool)
+    is_last[:-1] = (rows[1:] != rows[:-1]) | (visible[1:] != visible[:-1])
+    (lasts,) = is_last.nonzero()
+    counts = lasts + 1
+    counts[1:] -= lasts[:-1] + 1
+    return counts, rows[lasts], visible[lasts]

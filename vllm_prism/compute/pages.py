@@ -63,8 +63,9 @@ class PageMemory:
     ) -> None:
         self.num_layers = num_layers
         self.num_pages = num_pages
-        # Heads are outermost in memory, so a head's keys, gathered page by page, are ready to multiply.
-        shape = (2, num_heads, num_layers * num_pages + num_scratch_pages, PAGE_SIZE, head_size)
+        # Heads are outermost, so that a head's page is one stretch of memory. The CPU's kernel reads whole
+        # vectors, which may end past a page, so one more page follows the last.
+        shape = (2, num_heads, num_layers * num_pages + num_scratch_pages + 1, PAGE_SIZE, head_size)
         self.by_head = torch.empty(shape, dtype=dtype, device=device).unbind()
         self.keys, self.values = (heads.permute(1, 2, 0, 3) for heads in self.by_head)
         # An indexed copy pays by the element, so channels are moved several at a time.

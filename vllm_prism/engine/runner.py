@@ -13,7 +13,6 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 
 from vllm_prism.compute.attention import KernelAttention, PagedAttention
-from vllm_prism.compute.cpu_attention import MatmulAttention
 from vllm_prism.compute.logits import LogitReducer
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory, pages_for, to_device
 from vllm_prism.engine.batch import Batch, RowStyle
@@ -147,7 +146,9 @@ class PrismModelRunner:
 
     def _attention(self, memory: PageMemory, layout: Layout) -> PagedAttention:
         if self.device.type == "cpu":
-            return MatmulAttention(memory, layout)
+            from vllm_prism.compute.cpu.attention import CpuAttention
+
+            return CpuAttention(memory, layout)
         from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
         return KernelAttention(memory, layout, unified_attention)

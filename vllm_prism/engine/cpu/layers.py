@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import embedding_bag, linear, silu
+from torch.nn.functional import embedding_bag, linear
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from vllm_prism.compute.cpu.elementwise import rms_norm, rotate_, silu_and_mul
 
 _TYPICAL_TOKENS = 256
 
@@ -42,52 +44,22 @@ class PackedLinear:
 
 class CpuRMSNorm(RMSNorm):
     def forward_oot(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        if residual is not None:
-            x = residual.add_(x)
-        wide = x.float()
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
-        scale = scale.div_(self.hidden_size).add_(self.variance_epsilon).rsqrt_()
-        normed = (wide * scale if wide is x else wide.mul_(scale)).to(x.dtype).mul_(self.weight)
+        normed = rms_norm(x, self.weight.data, self.variance_epsilon, residual)
         return normed if residual is None else (normed, residual)
 
 
 class CpuSiluAndMul(SiluAndMul):
     def forward_oot(self, x: torch.Tensor) -> torch.Tensor:
-        return _gated(x)
+        return silu_and_mul(x)
 
 
 class CpuRotaryEmbedding(RotaryEmbedding):
-    """Rotates all heads as one long vector, against itself shifted each way by half the rotary width."""
-
-    _positions: torch.Tensor | None = None
-
     def forward_oot(
         self, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        # One instance serves every layer, so a forward builds its factors once.
-        if positions is not self._positions:
-            self._positions, self._factors = (
-                positions,
-                self._spread(positions, query.shape[1] // self.head_size),
-            )
-        return self._rotate(query), self._rotate(key)
-
-    def _spread(self, positions: torch.Tensor, num_heads: int) -> torch.Tensor:
-        """By token and channel, what multiplies the channel itself, its later partner and its earlier one."""
-        cos, sin = self.cos_sin_cache.index_select(0, positions).chunk(2, 1)
-        zero = torch.zeros_like(sin)
-        unrotated = cos.new_ones(len(cos), self.head_size - self.rotary_dim)
-        parts = [cos, cos, unrotated, -sin, zero, 0 * unrotated, zero, sin, 0 * unrotated]
-        by_head = torch.cat(parts, 1).view(-1, 3, 1, self.head_size).transpose(0, 1)
-        return by_head.expand(-1, -1, num_heads, -1).flatten(2)
-
-    def _rotate(self, x: torch.Tensor) -> torch.Tensor:
-        half = self.rotary_dim // 2
-        own, later, earlier = self._factors[:, :, : x.shape[1]]
-        rotated = x * own
-        rotated[:, :-half].addcmul_(x[:, half:], later[:, :-half])
-        rotated[:, half:].addcmul_(x[:, :-half], earlier[:, half:])
-        return rotated
+        for heads in (query, key):
+            rotate_(heads, positions, self.cos_sin_cache, self.head_size)
+        return query, key
 
 
 class CpuExperts(UnquantizedFusedMoEMethod):
@@ -112,7 +84,7 @@ class CpuExperts(UnquantizedFusedMoEMethod):
             parts = zip(counts, rows.split(list(counts.values())), strict=True)
             return torch.cat([linears[expert](own) for expert, own in parts])
 
-        hidden = _gated(by_expert(self._gate_ups, x.index_select(0, order // topk_ids.shape[1])))
+        hidden = silu_and_mul(by_expert(self._gate_ups, x.index_select(0, order // topk_ids.shape[1])))
         outputs, places = by_expert(self._downs, hidden), order.argsort().view(topk_ids.shape)
         return embedding_bag(places, outputs, mode="sum", per_sample_weights=topk_weights.to(x.dtype))
 
@@ -137,8 +109,3 @@ def _take(module: nn.Module, name: str) -> torch.Tensor:
     weight = getattr(module, name).data
     setattr(module, name, nn.Parameter(weight.new_empty(0), requires_grad=False))
     return weight
-
-
-def _gated(x: torch.Tensor) -> torch.Tensor:
-    gate, up = x.chunk(2, -1)
-    return silu(gate).mul_(up)

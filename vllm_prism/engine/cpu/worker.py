@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+from vllm_prism.compute.cpu.floats import share_torchs_threads
 from vllm_prism.engine.cpu.layers import pack_weights, register_cpu_layers
 from vllm_prism.engine.worker import PrismWorker
 
@@ -52,6 +53,8 @@ class PrismCpuWorker(PrismWorker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
+        # A child that is forked from a process which has used OpenMP can't use it, so later engines spawn.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         register_cpu_layers()
         _keep_freed_memory()
         self._init_workspace_and_model_runner()
@@ -61,6 +64,7 @@ class PrismCpuWorker(PrismWorker):
         num_threads = torch.get_num_threads()
         super().load_model(load_dummy_weights=load_dummy_weights)
         torch.set_num_threads(num_threads)
+        share_torchs_threads()
         pack_weights(self.get_model())
 
     def determine_available_memory(self) -> int:

@@ -1,0 +1,1 @@
+"""A forward on a CPU: oneDNN does the matrix products, and numba fuses the work between them."""
