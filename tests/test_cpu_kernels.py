@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numba
 import numpy as np
@@ -15,10 +16,17 @@ from tests.reference.network import rotate
 from vllm_prism.compute.cpu.attention import CpuAttention
 from vllm_prism.compute.cpu.elementwise import rms_norm, rotate_, silu_and_mul
 from vllm_prism.compute.cpu.floats import as_array, exp2, narrow, widen
+from vllm_prism.engine.cpu.threads import share_torchs_threads
 
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
 in_each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def threads():
+    with mock.patch.dict(os.environ):
+        share_torchs_threads()
 
 
 @numba.njit
@@ -111,9 +119,16 @@ def test_gate_holds_at_extremes(dtype):
     assert_close(silu_and_mul(x), F.silu(x[:, :75].float()) * x[:, 75:].float())
 
 
-def test_kernels_use_as_many_threads_as_torch_and_leave_its_count_alone():
-    check = "import torch, numba; from vllm_prism.compute.cpu.floats import share_torchs_threads as share; "
-    check += (
-        "torch.set_num_threads(1); share(); assert torch.get_num_threads() == numba.get_num_threads() == 1"
-    )
-    subprocess.run([sys.executable, "-c", check], check=True, timeout=600)
+THREADS_CHECK = """
+import ctypes, numba, torch
+from vllm_prism.engine.cpu.threads import share_torchs_threads
+
+torch.set_num_threads(1)
+share_torchs_threads()
+assert torch.get_num_threads() == numba.get_num_threads() == 1
+assert ctypes.CDLL(None).omp_get_max_active_levels() == 1
+"""
+
+
+def test_kernels_leave_torchs_threads_as_they_were():
+    subprocess.run([sys.executable, "-c", THREADS_CHECK], check=True, timeout=600)

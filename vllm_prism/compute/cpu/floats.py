@@ -21,15 +21,6 @@ kernel = numba.njit(parallel=True, cache=True, error_model="numpy", fastmath={"c
 subroutine = numba.njit(error_model="numpy", fastmath={"contract"}, _nrt=False)
 
 
-def share_torchs_threads() -> None:
-    """Have this thread's kernels use as many threads as torch does."""
-    count = torch.get_num_threads()
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-    # Both use one OpenMP pool, which numba's first call sets to the machine's size.
-    if torch.get_num_threads() != count:
-        torch.set_num_threads(count)
-
-
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's own memory, for a kernel."""
     return tensor.view(_CARRIERS.get(tensor.dtype, tensor.dtype)).numpy()

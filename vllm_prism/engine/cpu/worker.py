@@ -11,8 +11,8 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from vllm_prism.compute.cpu.floats import share_torchs_threads
 from vllm_prism.engine.cpu.layers import pack_weights, register_cpu_layers
+from vllm_prism.engine.cpu.threads import share_torchs_threads
 from vllm_prism.engine.worker import PrismWorker
 
 # Unlike a GPU's, this memory is shared with the rest of the machine. Pages are touched only when used.
@@ -53,8 +53,6 @@ class PrismCpuWorker(PrismWorker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
-        # A child that is forked from a process which has used OpenMP can't use it, so later engines spawn.
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         register_cpu_layers()
         _keep_freed_memory()
         self._init_workspace_and_model_runner()
