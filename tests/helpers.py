@@ -57,7 +57,7 @@ def copy_checkpoint(family, parent, **config_changes):
 def logits_of(llm, tokens):
     """The logits at every position, from the engine's own runner."""
     runner, batch, row = runner_of(llm), Batch(4096), Row.whole(tokens, read=0)
-    row.reads = list(row.positions)
+    row.reads = row.positions
     batch.add(
         row, None, RowStyle(causal_block=32 * llm.model_config.hf_config.conventions.block_causal), None
     )

@@ -47,7 +47,7 @@ def test_each_sequence_reads_what_its_own_line_wrote(data):
             assert all(pool.blocks[page].ref_cnt == 1 for page in pages[written // 32])
             memory[pages[written // 32], written % 32] = expected[row.sequence][written] = row.sequence
         for name, table in group.tables.items():
-            assert (memory[[page.block_id for page in table]].ravel()[:length] == expected[name]).all()
+            assert (memory[table.tolist()].ravel()[:length] == expected[name]).all()
     group.begin_round([], set())
     assert pool.get_num_free_blocks() == 63
 
@@ -86,10 +86,7 @@ def test_engine_under_random_searches_and_aborts(engine, family, requests):
         assert all(scheduler.pool.blocks[page].ref_cnt == 1 for page in set(written // 32))
         assert all(scheduler.pool.blocks[page].block_hash is None for page in set(written // 32))
         for job in scheduler._running.values():
-            assert (
-                len({page.block_id for table in job.pages.tables.values() for page in table})
-                <= job.reserved_pages
-            )
+            assert len({page for table in job.pages.tables.values() for page in table}) <= job.reserved_pages
         # An abort can arrive while a forward that holds the request's rows is running.
         core.abort_request([name for name, at in aborts.items() if at == spy.call_count], internal=True)
         return run(forward, memory)

@@ -8,7 +8,8 @@ from transformers import PreTrainedTokenizerFast
 from tests.helpers import FAMILIES, GOLDEN, user
 from vllm_prism.models import FAMILIES as CONFIGS
 from vllm_prism.search.canvas import Canvas
-from vllm_prism.search.denoiser import Denoiser, _choose
+from vllm_prism.search.denoiser import Denoiser, _above, _choose
+from vllm_prism.search.draft import Draft, Forecast
 from vllm_prism.search.ending import Ending, Stops
 from vllm_prism.search.family import Conventions
 from vllm_prism.search.rows import Prediction
@@ -97,20 +98,22 @@ def test_where_an_answer_ends(answer, options, text, cause):
 
 
 def test_ties_commit_from_the_left_and_the_threshold_is_strict():
-    assert _choose([0.5] * 4, [0.5] * 4, quota=1, threshold=0.5) == [0]
-    assert _choose([0.5] * 4, [0.5] * 4, quota=2, threshold=0.9) == [0, 1]
-    assert _choose([0.9, 0.91, 0.2, 0.99], [0.9, 0.91, 0.2, 0.99], quota=1, threshold=0.9) == [1, 3]
+    assert _choose([0.5] * 4, 1, _above([0.5] * 4, threshold=0.5)) == [0]
+    assert _choose([0.5] * 4, 2, sure=[]) == [0, 1]
+    assert _choose([0.9, 0.91, 0.2, 0.99], 1, _above([0.9, 0.91, 0.2, 0.99], threshold=0.9)) == [1, 3]
 
 
 def test_equal_tokens_share_a_cached_row_only_on_one_cache():
     _, vocabulary = load("llada")
     settings = Settings(sampler="prism", max_tokens=4, block_length=4)
     canvas, ending = Canvas(1, settings, Conventions()), Ending(vocabulary, settings, Stops(), "")
-    prediction = Prediction([98], [1.0], [0.0], [0.0], [0.0], [98], [1.0])
-    trajectories = [Trajectory(name, name, array("i", [97, *[281] * 4]), canvas, 281) for name in range(3)]
+    prediction = Prediction([98, 1.0, 0.0, 0.0, 0.0], [98, 1.0])
+    trajectories = [
+        Trajectory(name, name, Draft(array("i", [97, *[281] * 4]), canvas, 281)) for name in range(3)
+    ]
     for trajectory, sequence in zip(trajectories, (101, 101, 102), strict=True):
-        trajectory.commit([0], prediction, 0, 1, ending)
-        trajectory.sequence = sequence
+        trajectory.draft.commit([0], Forecast(trajectory.draft.masked, prediction, 4), 0, 1, ending)
+        trajectory.draft.sequence = sequence
     denoiser = Denoiser(settings, canvas, Schedule(settings), ending)
     cached, fresh = (next(denoiser.step(trajectories, 2, look_ahead)) for look_ahead in (False, True))
     assert [(row.parent, row.seeds) for row in cached] == [(101, [0, 1]), (102, [2])]

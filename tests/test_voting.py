@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_prism.search import symbolic
-from vllm_prism.search.voting import METHODS, needs_helper, same_answer, vote
+from vllm_prism.search.voting import METHODS, Ballots, same_answer, vote
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 ROOT = Path(__file__).parents[1]
@@ -25,6 +25,10 @@ HOSTILE = {
     "sum": r"\sum_{k=1}^{10^9} \sin(k^k)",
     "expansion": "(x+y+z+1)^{900} = (x+y+z+2)^{900}",
 }
+
+
+def needs_helper(texts, task):
+    return Ballots(texts, task, "").need_helper()
 
 
 def boxed(*answers: str) -> list[str]:

@@ -83,7 +83,7 @@ class LogitReducer:
                         gaps, weights, summary, sampling[0, chunk], reads[own] - start, uniforms[:, own]
                     )
                 )
-        return torch.cat([torch.cat(parts, 1).flatten() for parts in (statistics, drawn) if parts])
+        return torch.cat([torch.cat(parts).flatten() for parts in (statistics, drawn) if parts])
 
     def _summarise(self, logits: torch.Tensor, wants_margin: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Each drawable token's log2 odds against the best; and best, top, entropy, margin and yes."""
@@ -106,7 +106,7 @@ class LogitReducer:
         top = highest.exp2() / total
         gaps -= highest[:, None]
         margin = top * (1 - gaps.topk(2).values[:, 1].exp2()) if wants_margin else torch.zeros_like(top)
-        return gaps, torch.stack([best.float(), top, entropy, margin, yes])
+        return gaps, torch.stack([best.float(), top, entropy, margin, yes], 1)
 
     def _draw(
         self,
@@ -122,15 +122,15 @@ class LogitReducer:
         tokens = group * self._group_size + _pick(groups[reads, group].cumsum(1), uniforms[1])
         # A parallel running sum can, by rounding, land on a token of no weight.
         is_drawn = (temperature[reads] >= GREEDY_BELOW) & (weights[reads, tokens] > 0)
-        best, top = summary[:2, reads]
+        best, top = summary[reads, :2].T
         tokens = torch.where(is_drawn, tokens, best.long())
-        return torch.stack([tokens.float(), top * gaps[reads, tokens].exp2()])
+        return torch.stack([tokens.float(), top * gaps[reads, tokens].exp2()], 1)
 
 
 def unpack(results: np.ndarray, num_reads: int) -> tuple[np.ndarray, np.ndarray]:
     """By read: best, top, entropy, margin and yes. By draw: its token and probability."""
     split = NUM_STATISTICS * num_reads
-    return results[:split].reshape(NUM_STATISTICS, -1), results[split:].reshape(2, -1)
+    return results[:split].reshape(-1, NUM_STATISTICS).T, results[split:].reshape(-1, 2).T
 
 
 def _weights(gaps: torch.Tensor, sampling: torch.Tensor, on_host: np.ndarray) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The rows of one step: packed into arrays for the runner, and its results unpacked for each."""
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
@@ -12,7 +13,7 @@ from vllm_prism.compute.logits import Draws, unpack
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, pages_for
 from vllm_prism.engine.messages import Forward, PrismRunnerOutput
 from vllm_prism.search.canvas import Canvas
-from vllm_prism.search.rows import Prediction, Row
+from vllm_prism.search.rows import ENTROPY, NUM_STATISTICS, Prediction, Row
 from vllm_prism.search.seeds import token_uniforms
 from vllm_prism.search.settings import Settings
 
@@ -41,7 +42,7 @@ class RowStyle(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    """By row: how many of each thing it has, between whether it uses scratch pages and its step."""
+    """By row: whether it uses scratch pages, how many of each thing it has, and its step and shift."""
 
     is_scratch: np.ndarray
     queries: np.ndarray
@@ -50,6 +51,7 @@ class _Sizes(NamedTuple):
     seeds: np.ndarray
     drawn: np.ndarray
     step: np.ndarray
+    shift: np.ndarray
 
 
 class Batch(Generic[_Owner]):
@@ -61,9 +63,9 @@ class Batch(Generic[_Owner]):
 
     def __init__(self, token_budget: int) -> None:
         self._room = token_budget
-        self._entries: list[tuple[tuple[int, ...], Row, list[int], RowStyle, _Owner]] = []
+        self._entries: list[tuple[tuple[int, ...], Row, array, RowStyle, _Owner]] = []
         self._external: list[tuple[Row, _Owner]] = []
-        self._num_scratch_pages = 0
+        self._num_scratch_pages = self._num_reads = 0
         self.copies: list[tuple[int, int]] = []
 
     def reserve(self, row: Row) -> bool:
@@ -74,7 +76,7 @@ class Batch(Generic[_Owner]):
         self._room -= cost
         return True
 
-    def add(self, row: Row, pages: list[int] | None, style: RowStyle, owner: _Owner) -> None:
+    def add(self, row: Row, pages: array | None, style: RowStyle, owner: _Owner) -> None:
         """Add a reserved row. One with no `pages` of its own gets scratch pages."""
         if row.external:
             self._external.append((row, owner))
@@ -87,11 +89,12 @@ class Batch(Generic[_Owner]):
             len(row.seeds),
             row.num_drawn,
             row.step,
+            row.shift,
         )
         if pages is None:
             start = self._num_scratch_pages
             self._num_scratch_pages += pages_for(row.length)
-            pages = list(range(start, self._num_scratch_pages))
+            pages = array("i", range(start, self._num_scratch_pages))
         self._entries.append((shape, row, pages, style, owner))
 
     def external_prompts(self) -> list[list[int]]:
@@ -105,62 +108,66 @@ class Batch(Generic[_Owner]):
         shapes, rows, tables, styles, _ = zip(*self._entries, strict=True)
         sizes = _Sizes(*_columns(shapes, np.int64))
         style = _columns(styles, np.float32)
-        joined = b"".join([row.tokens for row in rows] + [row.positions for row in rows])
-        tokens, positions = np.frombuffer(joined, np.int32).astype(np.int64).reshape(2, -1)
+        tokens, positions = _joined([row.tokens for row in rows] + [row.positions for row in rows]).reshape(
+            2, -1
+        )
         layout = self._layout(rows, tables, sizes, positions, *style[5:].astype(np.int64))
+        self._num_reads = len(layout.reads)
         return Forward(tokens, positions, layout, _draws(rows, sizes, style, positions[layout.reads]))
 
     def _layout(
         self,
         rows: Sequence[Row],
-        tables: Sequence[list[int]],
+        tables: Sequence[array],
         sizes: _Sizes,
         positions: np.ndarray,
         first_paged: np.ndarray,
         causal_block: np.ndarray,
     ) -> Layout:
-        num_paged_rows, width = len(rows) - sum(sizes.is_scratch.tolist()), max(map(len, tables))
-        page_table = np.array([table + [0] * (width - len(table)) for table in tables])
-        row_of = np.arange(len(rows)).repeat(sizes.queries)
-        attended = sizes.keys[row_of]
+        num_paged_rows, num_pages = len(rows) - sum(sizes.is_scratch.tolist()), -(-sizes.keys // PAGE_SIZE)
+        width = max(num_pages.tolist())
+        page_table = np.zeros((len(rows), width), np.int64)
+        page_table[np.arange(width) < num_pages[:, None]] = _joined(tables)
+        # Where each row would start, if all were as long as the table is wide.
+        bases = np.arange(len(rows)) * (width * PAGE_SIZE)
+        attended = sizes.keys.repeat(sizes.queries)
         first_paged[num_paged_rows:] = 0
-        pages, offsets = np.divmod((positions - first_paged[row_of]) % attended, PAGE_SIZE)
+        places = positions - first_paged.repeat(sizes.queries)
+        places += (places < 0) * attended + bases.repeat(sizes.queries)
+        pages = places // PAGE_SIZE
         visible = None
         if causal_block[0]:
-            visible = np.minimum((positions // causal_block[row_of] + 1) * causal_block[row_of], attended)
-        reads = np.fromiter(chain.from_iterable([row.reads for row in rows]), np.int64)
+            block = causal_block.repeat(sizes.queries)
+            visible = np.minimum((positions // block + 1) * block, attended)
+        reads = _joined([row.reads for row in rows]) + (bases - sizes.shift).repeat(sizes.reads)
         return Layout(
             query_lengths=sizes.queries,
             key_lengths=sizes.keys,
             read_counts=sizes.reads,
             page_table=page_table,
             num_paged_rows=num_paged_rows,
-            slots=page_table[row_of, pages] * PAGE_SIZE + offsets,
+            slots=page_table.take(pages) * PAGE_SIZE + (places & PAGE_SIZE - 1),
             visible=visible,
-            reads=reads + _starts(sizes.queries).repeat(sizes.reads),
+            reads=(bases.repeat(sizes.queries) + positions).searchsorted(reads),
             copies=np.array(self.copies, np.int64).reshape(-1, 2).T.copy(),
         )
 
     def unpack(self, output: PrismRunnerOutput) -> Iterator[tuple[_Owner, Prediction | None]]:
         """Each row's owner and prediction; None if the model's output for it was not finite."""
         for (_, owner), score in zip(self._external, output.external_scores, strict=True):
-            yield owner, Prediction([], [], [], [], [score], [], []) if math.isfinite(score) else None
+            yield owner, Prediction([score] * NUM_STATISTICS, []) if math.isfinite(score) else None
         if output.results is None:
             return
-        statistics, draws = unpack(output.results, sum(entry[0][3] for entry in self._entries))
-        # Views, since the search looks at few of these numbers and turning all into objects is slow.
-        best, drawn = (memoryview(ids[0].astype(np.int64)) for ids in (statistics, draws))
-        top, entropy, margin, yes, probability = (row.data for row in (*statistics[1:], draws[1]))
+        by_read, by_draw = unpack(output.results, self._num_reads)
         # A logit that is NaN or infinite makes its position's entropy NaN.
-        all_finite = math.isfinite(statistics[2].sum())
+        all_finite = math.isfinite(by_read[ENTROPY].sum())
+        statistics, draws = by_read.T.ravel().data, by_draw.T.ravel().data
         read = draw = 0
-        for (_, _, _, num_reads, num_seeds, num_drawn, _), _, _, _, owner in self._entries:
-            own, made = slice(read, read + num_reads), slice(draw, draw + num_seeds * num_drawn)
-            read, draw = own.stop, made.stop
-            prediction = Prediction(
-                best[own], top[own], entropy[own], margin[own], yes[own], drawn[made], probability[made]
-            )
-            yield owner, prediction if all_finite or math.isfinite(sum(prediction.entropy)) else None
+        for (_, _, _, num_reads, num_seeds, num_drawn, _, _), _, _, _, owner in self._entries:
+            next_read, next_draw = read + NUM_STATISTICS * num_reads, draw + 2 * num_seeds * num_drawn
+            prediction = Prediction(statistics[read:next_read], draws[draw:next_draw])
+            read, draw = next_read, next_draw
+            yield owner, prediction if all_finite or math.isfinite(sum(prediction.each(ENTROPY))) else None
 
 
 def _draws(rows: Sequence[Row], sizes: _Sizes, style: np.ndarray, read_positions: np.ndarray) -> Draws:
@@ -173,6 +180,10 @@ def _draws(rows: Sequence[Row], sizes: _Sizes, style: np.ndarray, read_positions
         seeds[_starts(sizes.seeds)[row_of] + member], sizes.step[row_of], read_positions[read]
     )
     return Draws(style[:4].repeat(sizes.reads, axis=1), read, uniforms, any(style[4].tolist()))
+
+
+def _joined(arrays: Sequence[array]) -> np.ndarray:
+    return np.frombuffer(b"".join(arrays), np.int32).astype(np.int64)
 
 
 def _columns(rows: tuple[tuple[float, ...], ...], dtype: type) -> np.ndarray:

@@ -97,14 +97,14 @@ class Job:
         active = self._search.active
         self._rows, self._predictions = rows, [None] * len(rows)
         self._num_scheduled = self._num_answered = 0
-        self.pages.begin_round(rows, {trajectory.sequence for trajectory in active})
+        self.pages.begin_round(rows, {trajectory.draft.sequence for trajectory in active})
         self.reserved_pages = worst_case_pages(self._search.canvas, len(active))
 
     def _end_round(self) -> None:
         if None in self._predictions:
             raise FloatingPointError("the model's logits were NaN or infinite")
         if self.request.block_hashes:
-            (table,) = self.pages.tables.values()
+            (table,) = map(self.pages.pages, self.pages.tables)
             publish_prefix(self._pool, self.request, table, self.num_cached_tokens // PAGE_SIZE)
             self.request.block_hashes = []
         try:
@@ -122,13 +122,13 @@ class Job:
         search = self._search
         if search.settings.initial_width > 1 or not search.active:
             return None
-        tokens = search.active[0].settled[self._num_sent :].tolist()
+        tokens = search.active[0].draft.settled[self._num_sent :].tolist()
         self._num_sent += len(tokens)
         return EngineCoreOutput(self.request.request_id, tokens) if tokens else None
 
     def _final_output(self, report: SearchReport) -> EngineCoreOutput:
         winner = self._search.finished[report.winner]
-        tokens, cause = winner.trajectory.settled.tolist(), winner.end.cause
+        tokens, cause = winner.trajectory.draft.settled.tolist(), winner.end.cause
         if cause == "box":
             # The front end drops the text of the token that a STOP ends on.
             tokens.append(self._vocabulary.end_ids[0])

@@ -19,7 +19,7 @@ from vllm_prism.engine.batch import Batch, RowStyle
 from vllm_prism.engine.deployment import describe_model, operator_options
 from vllm_prism.engine.external_verifier import ExternalVerifier
 from vllm_prism.engine.messages import Forward, PrismRunnerOutput, PrismSchedulerOutput
-from vllm_prism.search.rows import Prediction, Row
+from vllm_prism.search.rows import YES, Prediction, Row
 
 _PROFILED_WIDTH = 16
 
@@ -110,7 +110,7 @@ class PrismModelRunner:
         longest = description.max_length // PAGE_SIZE * PAGE_SIZE or description.max_length
         for start in range(0, num_tokens, longest):
             row = Row.whole([description.vocabulary.mask_id] * min(longest, num_tokens - start), read=0)
-            row.reads, row.num_drawn, row.seeds = list(row.positions), row.length, range(_PROFILED_WIDTH)
+            row.reads, row.num_drawn, row.seeds = row.positions, row.length, range(_PROFILED_WIDTH)
             rows.append(row)
         style = RowStyle(
             top_k=2, top_p=0.5, min_p=0.1, wants_margin=True, causal_block=self._causal(PAGE_SIZE)
@@ -126,7 +126,7 @@ class PrismModelRunner:
             return []
         rows = [Row.whole(tokens, read, external) for tokens, read in prompts]
         predictions = self._run_in_scratch(rows, RowStyle(causal_block=self._causal(block_length)))
-        return [None if prediction is None else prediction.yes[0] for prediction in predictions]
+        return [None if prediction is None else prediction.statistics[YES] for prediction in predictions]
 
     def _causal(self, block_length: int) -> int:
         return block_length if self._description.conventions.block_causal else 0

@@ -1,5 +1,6 @@
 """The KV pages of one search: a page table per sequence, shared copy-on-write."""
 
+from array import array
 from collections.abc import Set
 
 from vllm.v1.core.block_pool import BlockPool
@@ -24,23 +25,31 @@ def worst_case_pages(canvas: Canvas, width: int) -> int:
 
 
 class SequenceGroup:
-    """Position p of a sequence is in slot (p - first_paged) modulo the canvas's length."""
+    """Position p of a sequence is in slot (p - first_paged) modulo the canvas's length.
+
+    Attributes:
+        tables: By sequence, the numbers of its pages.
+    """
 
     def __init__(self, pool: BlockPool, first_paged: int) -> None:
         self._pool = pool
         self._first_paged = first_paged
-        self.tables: dict[int, list[KVCacheBlock]] = {}
+        self.tables: dict[int, array] = {}
+
+    def pages(self, sequence: int) -> list[KVCacheBlock]:
+        return [self._pool.blocks[number] for number in self.tables[sequence]]
 
     def adopt(self, sequence: int, pages: list[KVCacheBlock]) -> None:
         self._pool.touch(pages)
-        self.tables[sequence] = pages[:]
+        self.tables[sequence] = array("i", [page.block_id for page in pages])
 
     def fork(self, parent: int, child: int) -> None:
-        self.adopt(child, self.tables[parent])
+        self.adopt(child, self.pages(parent))
 
     def free(self, sequence: int) -> None:
         # In reverse, so that a cached prefix is evicted from its end.
-        self._pool.free_blocks(reversed(self.tables.pop(sequence)))
+        self._pool.free_blocks(reversed(self.pages(sequence)))
+        del self.tables[sequence]
 
     def begin_round(self, rows: list[Row], live: Set[int | None]) -> None:
         """Fork each row's sequence from its parent, and free every sequence that is not `live`."""
@@ -49,7 +58,7 @@ class SequenceGroup:
             if row.sequence is None:
                 continue
             if row.parent is None:
-                self.tables[row.sequence] = []
+                self.tables[row.sequence] = array("i")
             elif row.parent in live or row.parent in heirs:
                 self.fork(heirs.get(row.parent, row.parent), row.sequence)
             else:
@@ -59,17 +68,17 @@ class SequenceGroup:
         for sequence in self.tables.keys() - live:
             self.free(sequence)
 
-    def prepare_write(self, row: Row, copies: list[tuple[int, int]]) -> list[int]:
+    def prepare_write(self, row: Row, copies: list[tuple[int, int]]) -> array:
         """Make the pages that `row` writes its own, adding to `copies`. Returns all that it reads."""
         assert row.sequence is not None
-        table = self.tables[row.sequence]
+        pool, table = self._pool, self.tables[row.sequence]
         first, last = row.positions[0] - self._first_paged, row.positions[-1] - self._first_paged
         for index in range(max(first, 0) // PAGE_SIZE, min(last // PAGE_SIZE + 1, len(table))):
-            if (shared := table[index]).ref_cnt > 1:
-                (table[index],) = self._pool.get_new_blocks(1)
-                copies.append((shared.block_id, table[index].block_id))
-                self._pool.free_blocks([shared])
+            if (shared := pool.blocks[table[index]]).ref_cnt > 1:
+                table[index] = pool.get_new_blocks(1)[0].block_id
+                copies.append((shared.block_id, table[index]))
+                pool.free_blocks([shared])
         needed = pages_for(row.length)
         if needed > len(table):
-            table += self._pool.get_new_blocks(needed - len(table))
-        return [page.block_id for page in table[:needed]]
+            table.extend([page.block_id for page in pool.get_new_blocks(needed - len(table))])
+        return table[:needed]

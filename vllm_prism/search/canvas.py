@@ -45,7 +45,7 @@ class Canvas:
         start = min(num_valid, block[0] if self.block_causal else self.frozen)
         return self._positions[start : self.attended(block)]
 
-    def stepped(self, block: tuple[int, int], masked: list[int], changed: list[int]) -> array:
+    def stepped(self, block: tuple[int, int], masked: array, changed: list[int]) -> array:
         """What an ordinary, cached step recomputes."""
         if self._mode != "shared":
             return self._positions[block[0] - self.shift : block[1]]

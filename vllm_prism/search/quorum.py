@@ -24,7 +24,7 @@ class Paused:
             return trajectories
         twins: dict[bytes, list[Trajectory]] = {}
         for trajectory in trajectories:
-            twins.setdefault(trajectory.tokens.tobytes(), []).append(trajectory)
+            twins.setdefault(trajectory.draft.tokens.tobytes(), []).append(trajectory)
         drafts = sorted(twins.values(), key=_promise, reverse=True)
         if rest := drafts[self._quorum :]:
             self._groups.append((step, rest))
@@ -39,7 +39,7 @@ class Paused:
 
 def _promise(twins: list[Trajectory]) -> tuple[float, float]:
     """The verifier's score, if there was a prune, and then how likely the draft's tokens were."""
-    return twins[0].score, twins[0].log_probability()
+    return twins[0].score, twins[0].draft.log_probability()
 
 
 def is_settled(vote: Vote, scores: Sequence[float], num_unfinished: int, settings: Settings) -> bool:

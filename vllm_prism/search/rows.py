@@ -14,7 +14,8 @@ class Row:
         tokens: The tokens at `positions`.
         positions: The positions to recompute, ascending.
         length: How many positions are attended to; those not recomputed come from the cache.
-        reads: Indexes into `positions` whose predictions are wanted.
+        reads: The positions whose predictions are wanted, ascending.
+        shift: Each of those is read this far to its left, at one of `positions`.
         num_drawn: Tokens are drawn at this many leading `reads`, once for each of `seeds`.
         step: With a seed and a position, this fixes a draw.
         sequence: Names the cache that the row writes; None if nothing is kept.
@@ -25,7 +26,8 @@ class Row:
     tokens: array
     positions: array
     length: int
-    reads: list[int]
+    reads: array
+    shift: int = 0
     num_drawn: int = 0
     seeds: Sequence[int] = ()
     step: int = 0
@@ -36,28 +38,37 @@ class Row:
     @classmethod
     def whole(cls, tokens: Sequence[int], read: int, external: bool = False) -> "Row":
         """A sequence that is computed in full, kept nowhere, and read at one position."""
-        return cls(array("i", tokens), array("i", range(len(tokens))), len(tokens), [read], external=external)
+        positions = array("i", range(len(tokens)))
+        return cls(array("i", tokens), positions, len(tokens), array("i", [read]), external=external)
+
+
+# The statistics of a read. Probabilities are those of the untempered, unfiltered softmax.
+# BEST: the likeliest token that may be drawn. TOP: its probability. MARGIN: how far that is above the
+# runner-up's; 0 unless `commit_by` asks for it. YES: the probability of Yes as against No.
+BEST, TOP, ENTROPY, MARGIN, YES = range(NUM_STATISTICS := 5)
 
 
 class Prediction(NamedTuple):
-    """A row's result, by read. Probabilities are those of the untempered, unfiltered softmax.
+    """A row's result, in two flat views, since the search looks at few of its numbers.
 
     Attributes:
-        best: The likeliest token that may be drawn.
-        top: Its probability.
-        margin: How far that is above the runner-up's; 0 unless `commit_by` asks for it.
-        yes: The probability of Yes as against No.
-        drawn: The draws, read by read; within a read, seed by seed.
-        drawn_probability: Their probabilities, in the same order.
+        statistics: Read by read, its statistics.
+        draws: Read by read and then seed by seed, a drawn token and its probability.
     """
 
-    best: Sequence[int]
-    top: Sequence[float]
-    entropy: Sequence[float]
-    margin: Sequence[float]
-    yes: Sequence[float]
-    drawn: Sequence[int]
-    drawn_probability: Sequence[float]
+    statistics: Sequence[float]
+    draws: Sequence[float]
+
+    def each(self, statistic: int, num_reads: int | None = None) -> Sequence[float]:
+        """One statistic of all reads, or of the first few."""
+        return self.statistics[statistic : num_reads and num_reads * NUM_STATISTICS : NUM_STATISTICS]
+
+    def drawn(self, member: int, num_seeds: int) -> Sequence[float]:
+        """The tokens of one seed."""
+        return self.draws[2 * member :: 2 * num_seeds]
+
+    def drawn_probability(self, member: int, num_seeds: int) -> Sequence[float]:
+        return self.draws[2 * member + 1 :: 2 * num_seeds]
 
 
 _Result = TypeVar("_Result")

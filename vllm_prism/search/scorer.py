@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vllm_prism.search import seeds
 from vllm_prism.search.ending import End
 from vllm_prism.search.family import Conventions
-from vllm_prism.search.rows import Rounds, Row
+from vllm_prism.search.rows import YES, Rounds, Row
 from vllm_prism.search.settings import Settings
 from vllm_prism.search.trajectory import Trajectory
 from vllm_prism.search.verifier import verifier_message, verifier_tokens
@@ -29,12 +29,11 @@ class Model:
 
 
 class Hypothesis(NamedTuple):
-    """A trajectory's answer with every mask guessed; `guesses` holds their probabilities by position."""
+    """A trajectory's answer with every mask guessed."""
 
     trajectory: Trajectory
     text: str
     end: End
-    guesses: dict[int, float]
 
 
 class Scorer:
@@ -63,11 +62,13 @@ class Scorer:
         if self._kind == "random":
             return [seeds.uniform(h.trajectory.seed, "score", step) for h in hypotheses]
         if self._kind == "confidence":
-            return [h.trajectory.confidence(h.end.length, h.guesses) for h in hypotheses]
+            return [h.trajectory.draft.confidence(h.end.length) for h in hypotheses]
         self.num_calls += len(hypotheses)
         if unseen := list(dict.fromkeys(h.text for h in hypotheses if h.text not in self._known)):
             predictions = yield [self._fitted_row(self._prefill + text) for text in unseen]
-            self._known.update(zip(unseen, (prediction.yes[0] for prediction in predictions), strict=True))
+            self._known.update(
+                zip(unseen, (prediction.statistics[YES] for prediction in predictions), strict=True)
+            )
         return [self._known[h.text] for h in hypotheses]
 
     def _fitted_row(self, answer: str) -> Row:

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from vllm_prism.search import seeds, voting
 from vllm_prism.search.canvas import Canvas
-from vllm_prism.search.denoiser import Denoiser, Forecast
+from vllm_prism.search.denoiser import Denoiser
+from vllm_prism.search.draft import Draft
 from vllm_prism.search.ending import End, Ending, Stops
 from vllm_prism.search.quorum import Paused, is_settled
 from vllm_prism.search.report import Candidate, SearchReport
@@ -43,21 +44,21 @@ class Search:
         self._trace = Trace(vocabulary, canvas.answer_start) if settings.trace else None
 
         tokens = array("i", [*prompt, *[vocabulary.mask_id] * (canvas.length - len(prompt))])
+        blank = Draft(tokens, canvas, vocabulary.mask_id)
         self.active = [
-            Trajectory(
-                name, seeds.derive(settings.seed or 0, choice, name), tokens, canvas, vocabulary.mask_id
-            )
+            Trajectory(name, seeds.derive(settings.seed or 0, choice, name), blank)
             for name in range(settings.initial_width)
         ]
         self.finished: list[Hypothesis] = []
         self._scores: list[float] = []
+        self._ballots: voting.Ballots | None = None
         self._names = itertools.count(settings.initial_width)
         self._nfe = self._num_forks = self._num_pruned = 0
 
     def start_from(self, sequence: int, num_tokens: int) -> None:
         """Begin on a cache that already holds the prompt's first `num_tokens` positions."""
-        for trajectory in self.active:
-            trajectory.sequence, trajectory.num_valid = sequence, num_tokens
+        blank = self.active[0].draft
+        blank.sequence, blank.num_valid = sequence, num_tokens
 
     def run(self) -> Rounds[None]:
         step = yield from self._explore_and_thin()
@@ -75,32 +76,32 @@ class Search:
         while len(self.active) > self.settings.final_width:
             step += 1
             target = self._schedule.prune_target(step, len(self.active), last_prune)
-            forecasts = yield from self._step(self.active, step, look_ahead=target is not None)
+            yield from self._step(self.active, step, look_ahead=target is not None)
             if target is not None and len(self.active) > target:
-                yield from self._thin(step, target, forecasts)
+                yield from self._thin(step, target)
                 last_prune = step
         return step
 
     def _refine(self, group: list[Trajectory], step: int, paused: Paused) -> Rounds[None]:
         """Finish all of the group that a quorum does not pause, and score the new candidates."""
-        while group := paused.narrow([trajectory for trajectory in group if not trajectory.end], step):
+        while group := paused.narrow([t for t in group if not t.draft.end], step):
             step += 1
             yield from self._step(group, step, look_ahead=False)
         self._scores += yield from self._scorer.score(self.finished[len(self._scores) :], step=0)
 
-    def _step(self, moving: list[Trajectory], step: int, look_ahead: bool) -> Rounds[dict[int, Forecast]]:
-        forecasts = yield from self._denoiser.step(moving, step, look_ahead)
+    def _step(self, moving: list[Trajectory], step: int, look_ahead: bool) -> Rounds[None]:
+        yield from self._denoiser.step(moving, step, look_ahead)
         self._nfe += len(moving)
-        if ended := [Hypothesis(t, self._ending.text(t.settled, t.end), t.end, {}) for t in moving if t.end]:
-            self.finished += ended
-            self.active = [trajectory for trajectory in self.active if not trajectory.end]
+        if ended := [trajectory for trajectory in moving if trajectory.draft.end]:
+            self.finished += self._hypotheses(ended)
+            self.active = [trajectory for trajectory in self.active if not trajectory.draft.end]
+            self._ballots = None
         if self._trace:
-            self._trace.stepped(step, self._schedule.stage(step), moving, forecasts)
-        return forecasts
+            self._trace.stepped(step, self._schedule.stage(step), moving)
 
-    def _thin(self, step: int, target: int, forecasts: dict[int, Forecast]) -> Rounds[None]:
+    def _thin(self, step: int, target: int) -> Rounds[None]:
         """Keep the best few, and fork them back up to `target`."""
-        hypotheses = [self._guess(trajectory, forecasts[trajectory.name]) for trajectory in self.active]
+        hypotheses = self._hypotheses(self.active)
         scores = yield from self._scorer.score(hypotheses, step)
         for trajectory, score in zip(self.active, scores, strict=True):
             trajectory.score = score
@@ -112,7 +113,9 @@ class Search:
 
         self.active = survivors[:]
         for parent in _parents(survivors, target, self.settings.branching):
-            child, remasked = parent.fork(next(self._names), step, len(self.active), self.settings)
+            child, remasked = parent.fork(
+                next(self._names), step, len(self.active), self.settings, self.canvas.answer_start
+            )
             self.active.append(child)
             if self._trace:
                 self._trace.forked(parent, child, remasked)
@@ -123,21 +126,18 @@ class Search:
             self._vote(), self._scores, len(self.active), self.settings
         )
 
-    def _guess(self, trajectory: Trajectory, forecast: Forecast) -> Hypothesis:
-        """Complete a trajectory with the likeliest token at each mask."""
-        canvas, tokens = self.canvas, trajectory.tokens[:]
-        for position, token in zip(forecast.positions, forecast.prediction.best, strict=True):
-            if position not in trajectory.commits:
-                tokens[position] = token
-        seen = canvas.attended(canvas.block_at(forecast.positions[0]))
-        answer = tokens[canvas.answer_start : seen]
-        end = self._ending.find(answer) or End(len(answer), "length")
-        guesses = dict(zip(forecast.positions, forecast.prediction.top, strict=True))
-        return Hypothesis(trajectory, self._ending.text(answer, end), end, guesses)
+    def _hypotheses(self, trajectories: list[Trajectory]) -> list[Hypothesis]:
+        """Their answers, with the likeliest token at each mask that is left."""
+        answers = {}
+        for draft in {trajectory.draft for trajectory in trajectories}:
+            answer = draft.settled if draft.end else draft.guess()
+            end = draft.end or self._ending.find(answer) or End(len(answer), "length")
+            answers[draft] = self._ending.text(answer, end), end
+        return [Hypothesis(trajectory, *answers[trajectory.draft]) for trajectory in trajectories]
 
     def vote_is_slow(self) -> bool:
         """Whether `conclude` would wait on the process that compares expressions."""
-        return voting.needs_helper(self._full_texts(), self.settings.task, self._question)
+        return self._read_ballots().need_helper()
 
     def conclude(self, computed_tokens: int, notes: list[str]) -> SearchReport:
         settings, vote = self.settings, self._vote()
@@ -165,11 +165,13 @@ class Search:
         )
 
     def _vote(self) -> voting.Vote:
-        task, method = self.settings.task, self.settings.vote
-        return voting.vote(self._full_texts(), self._scores, task, method=method, prefix=self._question)
+        return self._read_ballots().count(self._scores, self.settings.vote)
 
-    def _full_texts(self) -> list[str]:
-        return [self._prefill + hypothesis.text for hypothesis in self.finished]
+    def _read_ballots(self) -> voting.Ballots:
+        if self._ballots is None:
+            texts = [self._prefill + hypothesis.text for hypothesis in self.finished]
+            self._ballots = voting.Ballots(texts, self.settings.task, self._question)
+        return self._ballots
 
 
 def _parents(survivors: list[Trajectory], target: int, branching: str) -> Iterator[Trajectory]:

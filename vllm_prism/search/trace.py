@@ -3,7 +3,6 @@
 from statistics import fmean
 from typing import Any
 
-from vllm_prism.search.denoiser import Forecast
 from vllm_prism.search.scorer import Hypothesis
 from vllm_prism.search.trajectory import Trajectory
 from vllm_prism.search.vocabulary import Vocabulary
@@ -17,13 +16,15 @@ class Trace:
         self._start = answer_start
         self.steps: list[dict[str, Any]] = []
 
-    def stepped(self, step: int, stage: str, moved: list[Trajectory], forecasts: dict[int, Forecast]) -> None:
+    def stepped(self, step: int, stage: str, moved: list[Trajectory]) -> None:
         entries: list[dict[str, Any]] = [
             {
                 "id": t.name,
-                "entropy": forecasts[t.name].entropy,
-                "commits": [[p - self._start, self._vocabulary.spell([t.tokens[p]])] for p in t.changed],
-                "finished": t.end is not None,
+                "entropy": t.draft.forecast.entropy,
+                "commits": [
+                    [p - self._start, self._vocabulary.spell([t.draft.tokens[p]])] for p in t.draft.changed
+                ],
+                "finished": t.draft.end is not None,
             }
             for t in moved
         ]

@@ -57,7 +57,8 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Ids for `text`, none of them a control token, whatever it spells."""
-        return self._plain.encode(text, add_special_tokens=False).ids
+        # Only the batch call can skip working out offsets.
+        return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def chat_prompt(self, message: str) -> list[int]:
         """One user message inside the chat template, up to where the reply starts."""

@@ -90,44 +90,52 @@ def vote(
     merits = _checked_scores(scores, len(texts), method)
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
-    task, parts = _read(texts, task, prefix)
-    answers = ["; ".join(own) or None for own in parts]
-    keys = _keys([part for own in parts for part in own], task, prefix)
-
-    groups: dict[tuple[_Key, ...], list[int]] = {}
-    group_of: dict[str | None, tuple[_Key, ...]] = {}
-    for index in sorted(range(len(texts)), key=lambda index: -merits[index]):
-        key = group_of.setdefault(answers[index], tuple(keys[part] for part in parts[index]))
-        groups.setdefault(key, []).append(index)
-    unanswered = groups.pop((), [])
-
-    def weight(members: Sequence[int]) -> float:
-        return math.fsum(merits[index] for index in members) if method == "weighted" else len(members)
-
-    # The groups already stand in order of their best members, and the sort is stable.
-    order = sorted(
-        groups, key=lambda key: (key[0].kind == "broken", method != "best" and -weight(groups[key]))
-    )
-    ranked = [groups[key] for key in order]
-    ranking = [index for members in (*ranked, unanswered) for index in members]
-    winners = ranked[0] if ranked else []
-    total = weight(ranking)
-    return Vote(
-        index=ranking[0],
-        answer=answers[ranking[0]],
-        answers=answers,
-        votes={str(answers[members[0]]): weight(members) for members in ranked},
-        agreement=weight(winners) / total if total else len(winners) / len(texts),
-        ranking=ranking,
-    )
+    return Ballots(texts, task, prefix).count(merits, method)
 
 
-def needs_helper(texts: Sequence[str], task: str, prefix: str = "") -> bool:
-    """Whether a vote on these texts would wait for the helper process."""
-    task, parts = _read(texts, task, prefix)
-    if task != "math":
-        return False
-    return _needs_algebra({_math_key(answer) for answer in {part for own in parts for part in own}})
+class Ballots:
+    """The answers that some texts give. Unlike `vote`, this takes its arguments on trust."""
+
+    def __init__(self, texts: Sequence[str], task: str, prefix: str) -> None:
+        self._task, self._parts = _read(texts, task, prefix)
+        self._prefix = prefix
+
+    def need_helper(self) -> bool:
+        """Whether a count would wait for the helper process."""
+        answers = {part for own in self._parts for part in own}
+        return self._task == "math" and len(answers) > 1 and _needs_algebra(set(map(_math_key, answers)))
+
+    def count(self, merits: Sequence[float], method: str) -> Vote:
+        parts = self._parts
+        answers = ["; ".join(own) or None for own in parts]
+        keys = _keys([part for own in parts for part in own], self._task, self._prefix)
+
+        groups: dict[tuple[_Key, ...], list[int]] = {}
+        group_of: dict[str | None, tuple[_Key, ...]] = {}
+        for index in sorted(range(len(parts)), key=lambda index: -merits[index]):
+            key = group_of.setdefault(answers[index], tuple(keys[part] for part in parts[index]))
+            groups.setdefault(key, []).append(index)
+        unanswered = groups.pop((), [])
+
+        def weight(members: Sequence[int]) -> float:
+            return math.fsum(merits[index] for index in members) if method == "weighted" else len(members)
+
+        # The groups already stand in order of their best members, and the sort is stable.
+        order = sorted(
+            groups, key=lambda key: (key[0].kind == "broken", method != "best" and -weight(groups[key]))
+        )
+        ranked = [groups[key] for key in order]
+        ranking = [index for members in (*ranked, unanswered) for index in members]
+        winners = ranked[0] if ranked else []
+        total = weight(ranking)
+        return Vote(
+            index=ranking[0],
+            answer=answers[ranking[0]],
+            answers=answers,
+            votes={str(answers[members[0]]): weight(members) for members in ranked},
+            agreement=weight(winners) / total if total else len(winners) / len(parts),
+            ranking=ranking,
+        )
 
 
 def same_answer(first: str | None, second: str | None) -> bool:
@@ -181,8 +189,9 @@ def _read(texts: Sequence[str], task: str, prefix: str) -> tuple[str, list[list[
             boxed = [boxed_parts(text) for text in texts]
             if 2 * sum(len(set(own)) > 1 for own in boxed) > sum(map(bool, boxed)):
                 parts = boxed
+    answers = {text: extract_answer(text, task) for text in set(texts)}
     for text, own in zip(texts, parts, strict=True):
-        if not own and (answer := extract_answer(text, task)):
+        if not own and (answer := answers[text]):
             own.append(answer)
     return task, parts
 
