@@ -261,7 +261,7 @@ def test_nan_logits_fail_that_request_alone(engine, family):
     assert texts([good]) == texts([expected]) == texts(run_pair(llm, [1] * 5)[1:]) and every_page_is_free(llm)
 
 
-@pytest.mark.parametrize("stage", ["run", "_guess", "conclude"])
+@pytest.mark.parametrize("stage", ["run", "_hypotheses", "conclude"])
 def test_exception_in_a_search_fails_that_request_alone(engine, stage):
     llm, original = engine("llada"), getattr(Search, stage)
 

@@ -103,7 +103,7 @@ def _ragged_layout(causal_block: int) -> tuple[Layout, list[np.ndarray]]:
         key_lengths=key_lengths,
         read_counts=np.array([len(own) for own in reads]),
         page_table=table,
-        num_paged_rows=_NUM_PAGED_ROWS,
+        is_paged=np.arange(len(_ROWS)) < _NUM_PAGED_ROWS,
         slots=np.concatenate(slots),
         visible=np.concatenate(visible) if causal_block else None,
         reads=np.concatenate(reads),

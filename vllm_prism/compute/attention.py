@@ -37,7 +37,7 @@ class PagedAttention(ABC):
         self._device = device = memory.keys.device
         self.reads = to_device(layout.reads, device)
         self._copies = to_device(layout.copies, device) if layout.copies.size else None
-        self._first_pages = memory.first_pages(np.arange(len(layout.key_lengths)) < layout.num_paged_rows)
+        self._first_pages = memory.first_pages(layout.is_paged)
         if layout.visible is None:
             launch = self._plan(layout.query_lengths, slice(None), layout.key_lengths)
             self._launches = [launch, launch._replace(**self._queries(layout.read_counts))]
@@ -48,10 +48,9 @@ class PagedAttention(ABC):
             ]
 
     def _plan(self, counts: np.ndarray, rows: np.ndarray | slice, key_lengths: np.ndarray) -> Launch:
-        tables = self._layout.page_table[rows]
         return Launch(
             key_lengths=self._indexes(key_lengths),
-            page_tables=self._indexes(tables) + self._indexes(self._first_pages[:, rows, None]),
+            page_tables=self._indexes(self._layout.page_table[rows] + self._first_pages[:, rows, None]),
             max_key_length=max(key_lengths.tolist()),
             **self._queries(counts),
         )
@@ -62,7 +61,7 @@ class PagedAttention(ABC):
         return {"query_starts": self._indexes(starts), "max_query_length": max(counts.tolist())}
 
     def _indexes(self, array: np.ndarray) -> torch.Tensor:
-        return to_device(np.ascontiguousarray(array, np.int32), self._device)
+        return to_device(array.astype(np.int32, "C"), self._device)
 
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor

@@ -18,14 +18,14 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 @dataclass
 class Layout:
-    """The rows of one forward, end to end. Rows that keep pages come first; the others use scratch.
+    """The rows of one forward, end to end.
 
     Attributes:
         query_lengths: By row, how many of its positions are computed.
         key_lengths: By row, how many it attends to.
         read_counts: By row, how many predictions it wants.
         page_table: By row, its pages; scratch pages are numbered apart, from 0.
-        num_paged_rows: How many rows keep pages.
+        is_paged: By row, whether it keeps pages; the others use scratch.
         slots: By token, where its key and value go: page * PAGE_SIZE + offset.
         visible: By token, how many of its row's keys it sees; None if each sees them all.
         reads: The tokens whose predictions are wanted, ascending.
@@ -36,7 +36,7 @@ class Layout:
     key_lengths: np.ndarray
     read_counts: np.ndarray
     page_table: np.ndarray
-    num_paged_rows: int
+    is_paged: np.ndarray
     slots: np.ndarray
     visible: np.ndarray | None
     reads: np.ndarray

@@ -1,10 +1,9 @@
 """The rows of one step: packed into arrays for the runner, and its results unpacked for each."""
 
 import math
+import struct
 from array import array
-from collections.abc import Iterator, Sequence
-from itertools import chain
-from operator import itemgetter
+from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -41,10 +40,11 @@ class RowStyle(NamedTuple):
         return cls(*sampling, settings.commit_by == "margin", canvas.first_paged, causal_block)
 
 
-class _Sizes(NamedTuple):
-    """By row: whether it uses scratch pages, how many of each thing it has, and its step and shift."""
+class _Columns(NamedTuple):
+    """By row: whether it keeps pages, how many of each thing it has, and its step, shift and style."""
 
-    is_scratch: np.ndarray
+    is_paged: np.ndarray
+    pages: np.ndarray
     queries: np.ndarray
     keys: np.ndarray
     reads: np.ndarray
@@ -52,10 +52,14 @@ class _Sizes(NamedTuple):
     drawn: np.ndarray
     step: np.ndarray
     shift: np.ndarray
+    style: np.ndarray
+
+
+_COLUMNS = struct.Struct(f"{len(_Columns._fields)}q")
 
 
 class Batch(Generic[_Owner]):
-    """Each row has an owner, which comes back with its prediction.
+    """Each row has an owner, which comes back with its prediction. Rows are laid end to end as they come.
 
     Attributes:
         copies: Pages to copy before the forward, as (source, destination).
@@ -63,15 +67,19 @@ class Batch(Generic[_Owner]):
 
     def __init__(self, token_budget: int) -> None:
         self._room = token_budget
-        self._entries: list[tuple[tuple[int, ...], Row, array, RowStyle, _Owner]] = []
+        self._owners: list[_Owner] = []
         self._external: list[tuple[Row, _Owner]] = []
-        self._num_scratch_pages = self._num_reads = 0
+        self._styles: list[RowStyle] = []
+        self._packed_columns = bytearray()
+        self._tokens, self._positions, self._reads, self._pages = (array("i") for _ in range(4))
+        self._seeds = array("Q")
+        self._num_scratch_pages = 0
         self.copies: list[tuple[int, int]] = []
 
     def reserve(self, row: Row) -> bool:
         """Take the row's share of the token budget, if there is that much left."""
         cost = len(row.tokens) if row.sequence is not None else pages_for(row.length) * PAGE_SIZE
-        if cost > self._room or len(self._entries) >= MAX_ROWS:
+        if cost > self._room or len(self._owners) >= MAX_ROWS:
             return False
         self._room -= cost
         return True
@@ -81,113 +89,99 @@ class Batch(Generic[_Owner]):
         if row.external:
             self._external.append((row, owner))
             return
-        shape = (
-            pages is None,
-            len(row.tokens),
-            row.length,
-            len(row.reads),
-            len(row.seeds),
-            row.num_drawn,
-            row.step,
-            row.shift,
-        )
+        is_paged = pages is not None
         if pages is None:
-            start = self._num_scratch_pages
-            self._num_scratch_pages += pages_for(row.length)
-            pages = array("i", range(start, self._num_scratch_pages))
-        self._entries.append((shape, row, pages, style, owner))
+            pages = array(
+                "i", range(self._num_scratch_pages, self._num_scratch_pages + pages_for(row.length))
+            )
+            self._num_scratch_pages += len(pages)
+        if not self._styles or style is not self._styles[-1]:
+            self._styles.append(style)
+        counts = len(pages), len(row.tokens), row.length, len(row.reads), len(row.seeds), row.num_drawn
+        self._packed_columns += _COLUMNS.pack(is_paged, *counts, row.step, row.shift, len(self._styles) - 1)
+        self._tokens += row.tokens
+        self._positions += row.positions
+        self._reads += row.reads
+        self._pages += pages
+        self._seeds.extend(row.seeds)
+        self._owners.append(owner)
 
     def external_prompts(self) -> list[list[int]]:
         return [row.tokens.tolist() for row, _ in self._external]
 
     def pack(self) -> Forward | None:
-        if not self._entries:
+        if not self._owners:
             return None
-        # Rows of one shape side by side let the CPU attend to them in one call.
-        self._entries.sort(key=itemgetter(0))
-        shapes, rows, tables, styles, _ = zip(*self._entries, strict=True)
-        sizes = _Sizes(*_columns(shapes, np.int64))
-        style = _columns(styles, np.float32)
-        tokens, positions = _joined([row.tokens for row in rows] + [row.positions for row in rows]).reshape(
-            2, -1
-        )
-        layout = self._layout(rows, tables, sizes, positions, *style[5:].astype(np.int64))
-        self._num_reads = len(layout.reads)
-        return Forward(tokens, positions, layout, _draws(rows, sizes, style, positions[layout.reads]))
+        by_row = np.frombuffer(self._packed_columns, np.int64).reshape(len(self._owners), -1)
+        self._columns = columns = _Columns(*by_row.T.copy())
+        style = np.array(self._styles, np.float32).T.take(columns.style, axis=1)
+        tokens, positions = np.array(self._tokens, np.int64), np.array(self._positions, np.int64)
+        layout = self._layout(positions, *style[5:].astype(np.int64))
+        return Forward(tokens, positions, layout, self._draws(style, positions[layout.reads]))
 
-    def _layout(
-        self,
-        rows: Sequence[Row],
-        tables: Sequence[array],
-        sizes: _Sizes,
-        positions: np.ndarray,
-        first_paged: np.ndarray,
-        causal_block: np.ndarray,
-    ) -> Layout:
-        num_paged_rows, num_pages = len(rows) - sum(sizes.is_scratch.tolist()), -(-sizes.keys // PAGE_SIZE)
-        width = max(num_pages.tolist())
-        page_table = np.zeros((len(rows), width), np.int64)
-        page_table[np.arange(width) < num_pages[:, None]] = _joined(tables)
+    def _layout(self, positions: np.ndarray, first_paged: np.ndarray, causal_block: np.ndarray) -> Layout:
+        columns = self._columns
+        queries, width = columns.queries, max(columns.pages.tolist())
+        page_table = np.zeros((len(queries), width), np.int64)
+        page_table[np.arange(width) < columns.pages[:, None]] = self._pages
         # Where each row would start, if all were as long as the table is wide.
-        bases = np.arange(len(rows)) * (width * PAGE_SIZE)
-        attended = sizes.keys.repeat(sizes.queries)
-        first_paged[num_paged_rows:] = 0
-        places = positions - first_paged.repeat(sizes.queries)
-        places += (places < 0) * attended + bases.repeat(sizes.queries)
-        pages = places // PAGE_SIZE
+        bases = np.arange(0, page_table.size * PAGE_SIZE, width * PAGE_SIZE)
+        token_bases, attended = bases.repeat(queries), columns.keys.repeat(queries)
+        places = positions - (first_paged * columns.is_paged).repeat(queries)
+        places += (places < 0) * attended + token_bases
         visible = None
         if causal_block[0]:
-            block = causal_block.repeat(sizes.queries)
+            block = causal_block.repeat(queries)
             visible = np.minimum((positions // block + 1) * block, attended)
-        reads = _joined([row.reads for row in rows]) + (bases - sizes.shift).repeat(sizes.reads)
         return Layout(
-            query_lengths=sizes.queries,
-            key_lengths=sizes.keys,
-            read_counts=sizes.reads,
+            query_lengths=queries,
+            key_lengths=columns.keys,
+            read_counts=columns.reads,
             page_table=page_table,
-            num_paged_rows=num_paged_rows,
-            slots=page_table.take(pages) * PAGE_SIZE + (places & PAGE_SIZE - 1),
+            is_paged=columns.is_paged,
+            slots=page_table.take(places // PAGE_SIZE) * PAGE_SIZE + (places & PAGE_SIZE - 1),
             visible=visible,
-            reads=(bases.repeat(sizes.queries) + positions).searchsorted(reads),
+            reads=(token_bases + positions).searchsorted(
+                (bases - columns.shift).repeat(columns.reads) + self._reads
+            ),
             copies=np.array(self.copies, np.int64).reshape(-1, 2).T.copy(),
         )
 
+    def _draws(self, style: np.ndarray, read_positions: np.ndarray) -> Draws:
+        columns = self._columns
+        counts = columns.drawn * columns.seeds
+        row_of = np.arange(len(counts)).repeat(counts)
+        read, member = np.divmod(np.arange(len(row_of)) - _starts(counts)[row_of], columns.seeds[row_of])
+        read += _starts(columns.reads)[row_of]
+        seeds = np.frombuffer(self._seeds, np.uint64)[_starts(columns.seeds)[row_of] + member]
+        uniforms = token_uniforms(seeds, columns.step[row_of], read_positions[read])
+        wants_margin = any(own.wants_margin for own in self._styles)
+        return Draws(style[:4].repeat(columns.reads, axis=1), read, uniforms, wants_margin)
+
     def unpack(self, output: PrismRunnerOutput) -> Iterator[tuple[_Owner, Prediction | None]]:
-        """Each row's owner and prediction; None if the model's output for it was not finite."""
+        """Each row's owner and prediction; None if the model's output for it was not finite.
+
+        The external verifier's rows come first. Otherwise the order is that in which they were added.
+        """
         for (_, owner), score in zip(self._external, output.external_scores, strict=True):
-            yield owner, Prediction([score] * NUM_STATISTICS, []) if math.isfinite(score) else None
+            yield (
+                owner,
+                Prediction(array("d", [score] * NUM_STATISTICS), array("d"))
+                if math.isfinite(score)
+                else None,
+            )
         if output.results is None:
             return
-        by_read, by_draw = unpack(output.results, self._num_reads)
+        by_read, by_draw = unpack(output.results, len(self._reads))
         # A logit that is NaN or infinite makes its position's entropy NaN.
         all_finite = math.isfinite(by_read[ENTROPY].sum())
-        statistics, draws = by_read.T.ravel().data, by_draw.T.ravel().data
-        read = draw = 0
-        for (_, _, _, num_reads, num_seeds, num_drawn, _, _), _, _, _, owner in self._entries:
-            next_read, next_draw = read + NUM_STATISTICS * num_reads, draw + 2 * num_seeds * num_drawn
+        statistics, draws = (array("f", own.T.tobytes()) for own in (by_read, by_draw))
+        columns, read, draw = self._columns, 0, 0
+        ends = (NUM_STATISTICS * columns.reads).cumsum(), (2 * columns.drawn * columns.seeds).cumsum()
+        for owner, next_read, next_draw in zip(self._owners, ends[0].tolist(), ends[1].tolist(), strict=True):
             prediction = Prediction(statistics[read:next_read], draws[draw:next_draw])
             read, draw = next_read, next_draw
             yield owner, prediction if all_finite or math.isfinite(sum(prediction.each(ENTROPY))) else None
-
-
-def _draws(rows: Sequence[Row], sizes: _Sizes, style: np.ndarray, read_positions: np.ndarray) -> Draws:
-    counts = sizes.drawn * sizes.seeds
-    row_of = np.arange(len(rows)).repeat(counts)
-    read, member = np.divmod(np.arange(len(row_of)) - _starts(counts)[row_of], sizes.seeds[row_of])
-    read += _starts(sizes.reads)[row_of]
-    seeds = np.fromiter(chain.from_iterable([row.seeds for row in rows]), np.uint64)
-    uniforms = token_uniforms(
-        seeds[_starts(sizes.seeds)[row_of] + member], sizes.step[row_of], read_positions[read]
-    )
-    return Draws(style[:4].repeat(sizes.reads, axis=1), read, uniforms, any(style[4].tolist()))
-
-
-def _joined(arrays: Sequence[array]) -> np.ndarray:
-    return np.frombuffer(b"".join(arrays), np.int32).astype(np.int64)
-
-
-def _columns(rows: tuple[tuple[float, ...], ...], dtype: type) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(rows), dtype).reshape(len(rows), -1).T.copy()
 
 
 def _starts(counts: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from vllm_prism.engine.sequence_group import SequenceGroup, worst_case_pages
 from vllm_prism.engine.waiting import Order
 from vllm_prism.search.ending import Stops
 from vllm_prism.search.report import SearchReport
-from vllm_prism.search.rows import Prediction, Row
+from vllm_prism.search.rows import Row
 from vllm_prism.search.scorer import Model
 from vllm_prism.search.search import Search
 
@@ -26,6 +26,7 @@ class Job:
     """Takes no pages until `start`.
 
     Attributes:
+        predictions: Those of the round's rows that have been run, in order; None for one that is not finite.
         reserved_pages: The most pages that the search can still come to hold.
         last_served: The engine step that last ran one of its rows.
     """
@@ -43,8 +44,8 @@ class Job:
         self._style = RowStyle.of(settings, self._search.canvas)
         self._rounds = self._search.run()
         self._rows: list[Row] = []
-        self._predictions: list[Any] = []
-        self._num_scheduled = self._num_answered = self._num_sent = self._computed_tokens = 0
+        self.predictions: list[Any] = []
+        self._num_scheduled = self._num_sent = self._computed_tokens = 0
         self._report: SearchReport | Future[SearchReport] | None = None
         self.pages = SequenceGroup(pool, self._search.canvas.first_paged)
         self.num_cached_tokens = self.reserved_pages = self.last_served = 0
@@ -58,33 +59,32 @@ class Job:
             self._search.start_from(_PREFIX_SEQUENCE, self.num_cached_tokens)
         self._begin_round(next(self._rounds))
 
-    def schedule(self, batch: Batch[tuple["Job", int]]) -> int:
+    def schedule(self, batch: Batch["Job"]) -> int:
         """Add as many of the round's rows as fit. Returns how many tokens they hold."""
         num_tokens = 0
-        for index in range(self._num_scheduled, len(self._rows)):
-            row = self._rows[index]
+        for row in self._rows[self._num_scheduled :]:
             if not batch.reserve(row):
                 break
             pages = None if row.sequence is None else self.pages.prepare_write(row, batch.copies)
-            batch.add(row, pages, self._style, (self, index))
+            batch.add(row, pages, self._style, self)
             num_tokens += len(row.tokens)
             self._num_scheduled += 1
         self._computed_tokens += num_tokens
         return num_tokens
 
-    def receive(self, index: int, prediction: Prediction | None) -> None:
-        self._predictions[index] = prediction
-        self._num_answered += 1
-
     def advance(self) -> EngineCoreOutput | None:
         """Move the search on if its round is answered. Returns what the client should hear, if anything."""
-        if self._rows and self._num_answered == len(self._rows):
+        if self._rows and len(self.predictions) == len(self._rows):
             self._end_round()
         if isinstance(self._report, Future) and self._report.done():
             self._report = self._report.result()
         if isinstance(self._report, SearchReport):
             return self._final_output(self._report)
         return self._streamed_output()
+
+    @property
+    def num_waiting_tokens(self) -> int:
+        return sum(len(row.tokens) for row in self._rows[self._num_scheduled :])
 
     @property
     def is_voting(self) -> bool:
@@ -95,20 +95,20 @@ class Job:
 
     def _begin_round(self, rows: list[Row]) -> None:
         active = self._search.active
-        self._rows, self._predictions = rows, [None] * len(rows)
-        self._num_scheduled = self._num_answered = 0
+        self._rows, self.predictions = rows, []
+        self._num_scheduled = 0
         self.pages.begin_round(rows, {trajectory.draft.sequence for trajectory in active})
         self.reserved_pages = worst_case_pages(self._search.canvas, len(active))
 
     def _end_round(self) -> None:
-        if None in self._predictions:
+        if None in self.predictions:
             raise FloatingPointError("the model's logits were NaN or infinite")
         if self.request.block_hashes:
             (table,) = map(self.pages.pages, self.pages.tables)
             publish_prefix(self._pool, self.request, table, self.num_cached_tokens // PAGE_SIZE)
             self.request.block_hashes = []
         try:
-            self._begin_round(self._rounds.send(self._predictions))
+            self._begin_round(self._rounds.send(self.predictions))
         except StopIteration:
             self._begin_round([])
             arguments = self._computed_tokens, self._order.notes

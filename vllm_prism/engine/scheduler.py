@@ -62,7 +62,7 @@ class PrismScheduler(SchedulerInterface):
 
         self._waiting = WaitingLine()
         self._running: dict[str, Job] = {}
-        self._batch: Batch[tuple[Job, int]] = Batch(0)
+        self._batch: Batch[Job] = Batch(0)
         self._outbox: dict[int, EngineCoreOutputs] = defaultdict(lambda: EngineCoreOutputs(outputs=[]))
         self._prefix_stats = PrefixCacheStats()
         self._pause_state = PauseState.UNPAUSED
@@ -70,7 +70,8 @@ class PrismScheduler(SchedulerInterface):
 
     def schedule(self, throttle_prefills: bool = False) -> PrismSchedulerOutput:
         self._step += 1
-        self._batch = batch = Batch[tuple[Job, int]](self._token_budget)
+        self._batch = Batch(self._token_budget)
+        batch = self._batch
         output = cast(PrismSchedulerOutput, PrismSchedulerOutput.make_empty())
         if self._pause_state == PauseState.UNPAUSED:
             self._admit()
@@ -86,8 +87,8 @@ class PrismScheduler(SchedulerInterface):
     def update_from_output(  # type: ignore[override]
         self, scheduler_output: PrismSchedulerOutput, model_runner_output: PrismRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        for (job, index), prediction in self._batch.unpack(model_runner_output):
-            job.receive(index, prediction)
+        for job, prediction in self._batch.unpack(model_runner_output):
+            job.predictions.append(prediction)
         # A job that was aborted during the forward is no longer among these.
         for job in [job for job in self._running.values() if job.last_served == self._step or job.is_voting]:
             try:
@@ -145,10 +146,14 @@ class PrismScheduler(SchedulerInterface):
         return Order(request, params, prompt, settings, resolved["notes"], num_pages)
 
     def _admit(self) -> None:
+        """Start enough searches to fill the step, and one at least. More would only hold pages for longer."""
         if not self._waiting.by_id:
             return
         free_pages = self._num_pages - sum(job.reserved_pages for job in self._running.values())
-        while len(self._running) < self._max_running and (order := self._waiting.take(free_pages)):
+        room = max(1, self._token_budget - sum(job.num_waiting_tokens for job in self._running.values()))
+        while (
+            room > 0 and len(self._running) < self._max_running and (order := self._waiting.take(free_pages))
+        ):
             request = order.request
             if self._collect_stats:
                 request.record_event(EngineCoreEventType.SCHEDULED)
@@ -161,6 +166,7 @@ class PrismScheduler(SchedulerInterface):
                 self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
                 continue
             free_pages -= job.reserved_pages
+            room -= job.num_waiting_tokens
             if self.pool.enable_caching:
                 self._prefix_stats.record(request.num_prompt_tokens, job.num_cached_tokens, preempted=False)
 

@@ -223,12 +223,11 @@ def _concludes_with_number(text: str) -> bool:
     if _ARITHMETIC.search(text):
         return True
     words = _NUMBERED_NAME.sub("name", last).split()
-    places = [place for place, word in enumerate(words) if _NUMBER_IN_PROSE.search(word)]
-    if not places:
+    if not _NUMBER_IN_PROSE.search(" ".join(words)):
         return False
     if _CONCLUSION.search(last) or len(words) == 1:
         return True
     if earlier:
         num_numbers = len(_NUMBER_IN_PROSE.findall(text))
         return num_numbers >= 3 and len(text.split()) <= 8 * num_numbers
-    return len(words) <= 12 and len(words) - places[-1] <= 4
+    return len(words) <= 12 and any(map(_NUMBER_IN_PROSE.search, words[-4:]))

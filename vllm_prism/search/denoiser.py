@@ -2,13 +2,13 @@
 
 import itertools
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from operator import itemgetter
 
 from vllm_prism.search.canvas import Canvas
 from vllm_prism.search.draft import Draft, Forecast
 from vllm_prism.search.ending import Ending
-from vllm_prism.search.rows import ENTROPY, MARGIN, TOP, Rounds, Row
+from vllm_prism.search.rows import ENTROPY, MARGIN, TOP, Prediction, Rounds, Row
 from vllm_prism.search.schedule import Schedule
 from vllm_prism.search.settings import Settings
 from vllm_prism.search.trajectory import Trajectory
@@ -18,6 +18,7 @@ class Denoiser:
     def __init__(self, settings: Settings, canvas: Canvas, schedule: Schedule, ending: Ending) -> None:
         self._commit_by = settings.commit_by
         self._refresh_below = settings.refresh_below
+        self._is_traced = settings.trace
         self._canvas = canvas
         self._schedule = schedule
         self._ending = ending
@@ -28,35 +29,36 @@ class Denoiser:
 
         With `look_ahead` the step is a refresh, and predicts the masks of later blocks too.
         """
-        threshold, refresh = self._schedule.threshold(step), look_ahead or self._canvas.is_exact
+        refresh = look_ahead or self._canvas.is_exact
         while trajectories:
-            groups = self._alike(trajectories, refresh)
-            rows = [self._row(members, step, key[0], look_ahead) for key, members in groups.items()]
-            predictions = yield rows
-            trajectories, refresh = [], True
-            for (key, members), row, prediction in zip(groups.items(), rows, predictions, strict=True):
-                top = list(prediction.each(TOP, row.num_drawn))
-                if (surest := max(top)) < self._refresh_below and not key[0]:
-                    trajectories += members
-                    continue
-                forecast = Forecast(row.reads, prediction, row.num_drawn)
-                self._commit(members, forecast, top, surest, threshold)
+            asked = [
+                (*group, self._row(*group, step, look_ahead)) for group in self._alike(trajectories, refresh)
+            ]
+            trajectories, refresh = (
+                self._advance(asked, (yield [row for _, _, row in asked]), step, look_ahead),
+                True,
+            )
 
     def _alike(
         self, trajectories: list[Trajectory], refresh: bool
-    ) -> dict[tuple[bool, int | None, bytes], list[Trajectory]]:
-        """The trajectories that one row serves, by a key that starts with whether that row is fresh."""
-        groups: dict[tuple[bool, int | None, bytes], list[Trajectory]] = {}
+    ) -> Iterable[tuple[list[Trajectory], bool]]:
+        """The trajectories that one row serves, and whether that row is fresh."""
+        groups: dict[Hashable, tuple[list[Trajectory], bool]] = {}
         start = self._canvas.answer_start
         for trajectory in trajectories:
             draft = trajectory.draft
-            is_fresh = refresh or draft.needs_refresh
             # A fresh row follows from the tokens alone; a cached one also from what its cache last saw.
-            key = is_fresh, None if is_fresh else draft.sequence, draft.tokens[start:].tobytes()
-            groups.setdefault(key, []).append(trajectory)
-        return groups
+            if is_fresh := refresh or draft.needs_refresh:
+                key: Hashable = draft.tokens[start:].tobytes()
+            else:
+                key = draft.sequence, draft.tokens[draft.block[0] :].tobytes()
+            if key in groups:
+                groups[key][0].append(trajectory)
+            else:
+                groups[key] = [trajectory], is_fresh
+        return groups.values()
 
-    def _row(self, members: list[Trajectory], step: int, is_fresh: bool, look_ahead: bool) -> Row:
+    def _row(self, members: list[Trajectory], is_fresh: bool, step: int, look_ahead: bool) -> Row:
         canvas, draft = self._canvas, members[0].draft
         block, masked = draft.block, draft.masked
         if is_fresh:
@@ -77,16 +79,40 @@ class Denoiser:
             trajectory.draft.sequence, trajectory.draft.num_valid = sequence, block[0]
         return Row(tokens, positions, length, reads, canvas.shift, len(masked), seeds, step, sequence, parent)
 
+    def _advance(
+        self,
+        asked: list[tuple[list[Trajectory], bool, Row]],
+        predictions: list[Prediction],
+        step: int,
+        look_ahead: bool,
+    ) -> list[Trajectory]:
+        """Commit what was predicted. Returns the trajectories whose cached row was in doubt instead."""
+        threshold, doubters = self._schedule.threshold(step), []
+        for (members, is_fresh, row), prediction in zip(asked, predictions, strict=True):
+            top = prediction.each(TOP, row.num_drawn).tolist()
+            if (surest := max(top)) < self._refresh_below and not is_fresh:
+                doubters += members
+                continue
+            self._commit(members, prediction, top, surest, threshold)
+            if look_ahead or self._is_traced:
+                for trajectory in members:
+                    trajectory.draft.forecast = Forecast(row.reads, prediction, row.num_drawn)
+        return doubters
+
     def _commit(
-        self, members: list[Trajectory], forecast: Forecast, top: list[float], surest: float, threshold: float
+        self,
+        members: list[Trajectory],
+        prediction: Prediction,
+        top: list[float],
+        surest: float,
+        threshold: float,
     ) -> None:
         """`top` holds the top probabilities of the current block's masks, and `surest` the largest."""
-        prediction, width = forecast.prediction, len(members)
-        merit = top
+        merit, width = top, len(members)
         if self._commit_by == "entropy":
             merit = [-entropy for entropy in prediction.each(ENTROPY, len(top))]
         elif self._commit_by == "margin":
-            merit = list(prediction.each(MARGIN, len(top)))
+            merit = prediction.each(MARGIN, len(top)).tolist()
         sure = _above(top, threshold) if surest > threshold else []
 
         chosen, chosen_for = [], 0
@@ -95,7 +121,7 @@ class Denoiser:
             draft = trajectory.draft
             quota = self._schedule.quota(draft.steps_in_block)
             if self._commit_by == "sampled":
-                own = list(prediction.drawn_probability(member, width))
+                own = prediction.drawn_probability(member, width).tolist()
                 chosen = _choose(own, quota, _above(own, threshold))
             elif quota != chosen_for:
                 chosen, chosen_for = _choose(merit, quota, sure), quota
@@ -106,7 +132,7 @@ class Denoiser:
                     continue
                 trajectory.draft = outcomes[outcome] = draft = draft.copy()
             draft.in_doubt = surest < self._refresh_below
-            draft.commit(chosen, forecast, member, width, self._ending)
+            draft.commit(chosen, prediction, member, width, self._ending)
 
 
 def _above(probabilities: Sequence[float], threshold: float) -> list[int]:

@@ -38,7 +38,7 @@ class Draft:
         sequence: Names its cache, which other drafts may share.
         num_valid: How many leading positions of that cache a refresh need not recompute.
         in_doubt: Whether its last step was unsure although fresh.
-        forecast: Of its last step.
+        forecast: Of its last step, if that looked ahead or was traced.
         end: How it ended; None while it is unfinished.
     """
 
@@ -85,11 +85,12 @@ class Draft:
         """The masks after the current block that a step can predict."""
         return self._masks(self.block[1], self._canvas.attended(self.block))
 
-    def commit(self, chosen: list[int], forecast: Forecast, member: int, width: int, ending: Ending) -> None:
+    def commit(
+        self, chosen: list[int], prediction: Prediction, member: int, width: int, ending: Ending
+    ) -> None:
         """Fill the `chosen` entries of `masked`, ascending, with the draws of one `member` of a row."""
-        statistics, draws = forecast.prediction
+        statistics, draws = prediction
         tokens, sureness, start = self.tokens, self._sureness, self._canvas.answer_start
-        self.forecast = forecast
         self.masked = masked = self.masked[:]
         self._last_block, self._steps_in_last_block = self.block, self.steps_in_block + 1
         changed: list[int] = []
@@ -135,8 +136,11 @@ class Draft:
 
     def confidence(self, length: int) -> float:
         """The geometric mean probability of the first `length` tokens of its guess."""
-        start, (positions, prediction, _) = self._canvas.answer_start, self.forecast
-        known = dict(zip(positions, prediction.each(TOP), strict=True)) | self.sureness("sampled")
+        start, known = self._canvas.answer_start, self.sureness("sampled")
+        if not self.end:
+            known = (
+                dict(zip(self.forecast.positions, self.forecast.prediction.each(TOP), strict=True)) | known
+            )
         return math.exp(_log_product(known[position] for position in range(start, start + length)) / length)
 
     def log_probability(self) -> float:

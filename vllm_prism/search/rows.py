@@ -49,25 +49,25 @@ BEST, TOP, ENTROPY, MARGIN, YES = range(NUM_STATISTICS := 5)
 
 
 class Prediction(NamedTuple):
-    """A row's result, in two flat views, since the search looks at few of its numbers.
+    """A row's result, in two flat arrays, since the search looks at few of its numbers.
 
     Attributes:
         statistics: Read by read, its statistics.
         draws: Read by read and then seed by seed, a drawn token and its probability.
     """
 
-    statistics: Sequence[float]
-    draws: Sequence[float]
+    statistics: array
+    draws: array
 
-    def each(self, statistic: int, num_reads: int | None = None) -> Sequence[float]:
+    def each(self, statistic: int, num_reads: int | None = None) -> array:
         """One statistic of all reads, or of the first few."""
         return self.statistics[statistic : num_reads and num_reads * NUM_STATISTICS : NUM_STATISTICS]
 
-    def drawn(self, member: int, num_seeds: int) -> Sequence[float]:
+    def drawn(self, member: int, num_seeds: int) -> array:
         """The tokens of one seed."""
         return self.draws[2 * member :: 2 * num_seeds]
 
-    def drawn_probability(self, member: int, num_seeds: int) -> Sequence[float]:
+    def drawn_probability(self, member: int, num_seeds: int) -> array:
         return self.draws[2 * member + 1 :: 2 * num_seeds]
 
 
