@@ -9,6 +9,9 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
 from vllm_prism import flags
 
+# vLLM's own default for a CPU. It would take our fallback platform for a GPU, whose steps outgrow the cache.
+_CPU_TOKEN_BUDGET = 4096
+
 
 @functools.cache
 def patch() -> None:
@@ -47,6 +50,9 @@ def _from_cli_args(build: Callable[..., Any], _: type, args: Any, kwargs: Any) -
 
 
 def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwargs: Any) -> Any:
+    from vllm.platforms import current_platform
+
+    from vllm_prism.engine.config import is_ours
     from vllm_prism.serving.engine_flags import check_engine_args
 
     model_config = create(*args, **kwargs)
@@ -54,4 +60,12 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
     if not getattr(self, "prism_checked", False):
         check_engine_args(self, model_config, getattr(self, "prism_server_flags", {}))
         self.prism_checked = True
+        if (
+            is_ours(model_config)
+            and current_platform.device_type == "cpu"
+            and self.max_num_batched_tokens is None
+        ):
+            self.max_num_batched_tokens = max(
+                _CPU_TOKEN_BUDGET, model_config.max_model_len, self.max_num_seqs or 0
+            )
     return model_config

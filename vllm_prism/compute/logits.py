@@ -1,7 +1,8 @@
 """From hidden states to a few numbers a position, without ever holding positions x vocabulary."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from vllm_prism.compute.pages import to_device
 
 CHUNK_ELEMENTS = 1 << 24
+# The head wants many reads at once, but a CPU reduces them fastest in pieces that fit its cache.
+_CPU_PIECE_ELEMENTS = 1 << 20
 GREEDY_BELOW = 1e-5
 NUM_STATISTICS = 5
 
@@ -57,6 +60,9 @@ class LogitReducer:
         self._group_size = 1 << math.ceil(math.log2(vocab_size) / 2)
         self._padding = -vocab_size % self._group_size
         self._chunk_size = max(1, CHUNK_ELEMENTS // vocab_size)
+        self._piece_size = (
+            max(1, _CPU_PIECE_ELEMENTS // vocab_size) if device.type == "cpu" else self._chunk_size
+        )
         # A vocabulary without Yes or No still denoises; requests to verify with it are refused.
         self._undrawable, self._yes, self._no = (
             torch.tensor(ids, dtype=torch.long, device=device)
@@ -71,19 +77,27 @@ class LogitReducer:
             to_device(array, self._device) for array in (draws.sampling, draws.reads, draws.uniforms)
         )
         statistics, drawn = [], []
-        for start in range(0, len(hidden), self._chunk_size):
-            chunk = slice(start, start + self._chunk_size)
-            own = slice(*np.searchsorted(draws.reads, [chunk.start, chunk.stop]).tolist())
-            gaps, summary = self._summarise(head(hidden[chunk]), draws.wants_margin)
+        for start, logits in self._pieces(head, hidden):
+            piece = slice(start, start + len(logits))
+            own = slice(*np.searchsorted(draws.reads, [piece.start, piece.stop]).tolist())
+            gaps, summary = self._summarise(logits, draws.wants_margin)
             statistics.append(summary)
             if own.start < own.stop:
-                weights = _weights(gaps, sampling[:, chunk, None], draws.sampling[:, chunk])
+                weights = _weights(gaps, sampling[:, piece, None], draws.sampling[:, piece])
                 drawn.append(
                     self._draw(
-                        gaps, weights, summary, sampling[0, chunk], reads[own] - start, uniforms[:, own]
+                        gaps, weights, summary, sampling[0, piece], reads[own] - start, uniforms[:, own]
                     )
                 )
         return torch.cat([torch.cat(parts).flatten() for parts in (statistics, drawn) if parts])
+
+    def _pieces(
+        self, head: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """The logits, a few reads at a time, each with the index of its first."""
+        for start in range(0, len(hidden), self._chunk_size):
+            logits = head(hidden[start : start + self._chunk_size])
+            yield from zip(itertools.count(start, self._piece_size), logits.split(self._piece_size))
 
     def _summarise(self, logits: torch.Tensor, wants_margin: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Each drawable token's log2 odds against the best; and best, top, entropy, margin and yes."""

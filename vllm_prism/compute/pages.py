@@ -1,5 +1,8 @@
 """The memory behind KV pages, and where one forward's rows lie in it."""
 
+import math
+import mmap
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +69,7 @@ class PageMemory:
         # Heads are outermost, so that a head's page is one stretch of memory. The CPU's kernel reads whole
         # vectors, which may end past a page, so one more page follows the last.
         shape = (2, num_heads, num_layers * num_pages + num_scratch_pages + 1, PAGE_SIZE, head_size)
-        self.by_head = torch.empty(shape, dtype=dtype, device=device).unbind()
+        self.by_head = _empty(shape, dtype, device).unbind()
         self.keys, self.values = (heads.permute(1, 2, 0, 3) for heads in self.by_head)
         # An indexed copy pays by the element, so channels are moved several at a time.
         self._by_slot = [memory.flatten(0, 1).view(torch.int64) for memory in (self.keys, self.values)]
@@ -84,3 +87,13 @@ class PageMemory:
     def write(self, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         for memory, new in zip(self._by_slot, (keys, values), strict=True):
             memory.index_copy_(0, slots, new.view(memory.dtype))
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    # Attention jumps about in this memory, so it gains from huge pages, where the kernel has them.
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
