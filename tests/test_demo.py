@@ -8,6 +8,7 @@ from statistics import fmean
 from tests.helpers import user
 from vllm_prism import DEMO_MODEL, PrismParams, report
 from vllm_prism.demo import problems, show
+from vllm_prism.search.settings import Settings
 
 PROBLEMS = problems(300, seed=2024)
 
@@ -22,7 +23,10 @@ def test_search_beats_one_trajectory_and_the_cache_costs_little(demo_llm):
     prism = accuracy(demo_llm)
     assert prism >= accuracy(demo_llm, sampler="plain", temperature=0) + 15
     assert prism >= accuracy(demo_llm, sampler="plain") + 15
-    assert abs(prism - accuracy(demo_llm, cache="exact")) <= 2
+    exact = accuracy(demo_llm, cache="exact")
+    assert abs(prism - exact) <= 2
+    # The checkpoint asks for more refreshes than other models get.
+    assert abs(accuracy(demo_llm, refresh_below=Settings().refresh_below) - exact) <= 2
 
 
 def test_demo_shows_a_search_and_each_method(demo_llm, capsys):

@@ -21,6 +21,7 @@ SEARCH_SETTINGS = {
     "window": [0.75, 0.85],
     "early_commit": "always",
     "commit_threshold": 0.85,
+    "refresh_below": 0.85,
     "vote": "weighted",
     "verifier_prompt": VERIFIER_PROMPT,
 }
