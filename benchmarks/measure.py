@@ -38,6 +38,7 @@ class Measurement:
     seconds: float = 0
     host_seconds: float = 0
     layouts: list[Any] = field(default_factory=list)
+    results: list[torch.Tensor] = field(default_factory=list)
     reports: list[Any] = field(default_factory=list)
 
     @property
@@ -77,11 +78,22 @@ def random_prompt(length: int, seed: int) -> list[int]:
 
 
 @contextmanager
-def measuring(llm: Any) -> Iterator[Measurement]:
+def measuring(replay: Measurement | None = None) -> Iterator[Measurement]:
+    """To `replay` an earlier run of the same work is to take each forward's result from it. The host's
+    data then stays in the processor's cache, as it does when a GPU runs the forwards.
+    """
     from vllm_prism.engine.runner import PrismModelRunner
     from vllm_prism.engine.scheduler import PrismScheduler
 
-    result = Measurement()
+    result, run_forward = Measurement(), PrismModelRunner.run
+
+    def run(runner: Any, forward: Any, memory: Any) -> torch.Tensor:
+        if replay:
+            runner._attention(memory, forward.layout)
+        result.results.append(
+            replay.results[len(result.results)] if replay else run_forward(runner, forward, memory)
+        )
+        return result.results[-1]
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any) -> Any:
@@ -98,13 +110,18 @@ def measuring(llm: Any) -> Iterator[Measurement]:
         host_work = [(PrismScheduler, name) for name in ("add_request", "schedule", "update_from_output")]
         for owner, name in (*host_work, (PrismModelRunner, "_attention")):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        stack.enter_context(mock.patch.object(PrismModelRunner, "run", run))
         start = time.perf_counter()
         yield result
         result.seconds = time.perf_counter() - start
 
 
 def run_searches(
-    llm: Any, count: int = 1, prompt_length: int = STANDARD_PROMPT_LENGTH, **changes: Any
+    llm: Any,
+    count: int = 1,
+    prompt_length: int = STANDARD_PROMPT_LENGTH,
+    replay: Measurement | None = None,
+    **changes: Any,
 ) -> Measurement:
     """`count` standard searches at once, with these changes to their settings."""
     from vllm_prism import PrismParams, report
@@ -112,7 +129,7 @@ def run_searches(
     llm.reset_prefix_cache()
     prompts = [{"prompt_token_ids": random_prompt(prompt_length, seed)} for seed in range(count)]
     params = [PrismParams(seed=seed, **STANDARD_SEARCH | changes) for seed in range(count)]
-    with measuring(llm) as result:
+    with measuring(replay) as result:
         result.reports = [report(output) for output in llm.generate(prompts, params, use_tqdm=False)]
     return result
 

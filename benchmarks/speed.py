@@ -42,59 +42,83 @@ def _beside_plain_loop(shape: Shape, folder: Path, caches: tuple[str, ...]) -> N
     print(f"{shape.family}, plain loop: {seconds:.1f} s, {plain.nfe} + {plain.verifier_calls} forwards")
     for cache, run in runs.items():
         print(f"  cache={cache}: {seconds / run.seconds:.2f}x; {describe(run, shape)}")
+        print(f"    replayed: {describe_host(run_searches(llm, replay=run, cache=cache))}")
 
 
 def concurrent(folder: Path) -> None:
     llm = engine_here(write_checkpoint(Shape(), folder))
-    print(f"16 standard searches at once: {describe(run_searches(llm, count=16), Shape())}")
+    run = run_searches(llm, count=16)
+    print(f"16 standard searches at once: {describe(run, Shape())}")
+    print(f"  replayed: {describe_host(run_searches(llm, count=16, replay=run))}")
 
 
 def demo(folder: Path) -> None:
+    changes: list[dict[str, Any]] = [{"cache": "exact"}, {"cache": "shared"}]
+    _demo_beside_plain_loop(200, {}, changes + [{"refresh_below": level} for level in (0.6, 0.3, 0)])
+
+
+def stepwise(folder: Path) -> None:
+    """The demo at one token a step, as the standard search is, so that most steps are easy ones."""
+    base = {"commit_threshold": 1, "window": (0, 0.05)}
+    changes: list[dict[str, Any]] = [{"cache": "exact"}]
+    _demo_beside_plain_loop(100, base, changes + [{"refresh_below": level} for level in (0.6, 0.3, 0)])
+
+
+def _demo_beside_plain_loop(count: int, base: dict[str, Any], changes: list[dict[str, Any]]) -> None:
     from vllm_prism import PrismParams, report
 
-    llm, asked = engine_here(DEMO_MODEL), problems(200, seed=4)
-    chats = [[{"role": "user", "content": problem["question"]}] for problem in asked]
+    llm, asked = engine_here(DEMO_MODEL), problems(count, seed=4)
+    loop = PlainLoop(DEMO_MODEL, llm.model_config.dtype)
 
-    def solve(**settings: Any) -> Measurement:
-        with measuring(llm) as run:
-            params = [PrismParams(seed=seed, **settings) for seed in range(len(asked))]
+    def solve(asked: list[Any], replay: Measurement | None = None, **settings: Any) -> Measurement:
+        chats = [[{"role": "user", "content": problem["question"]}] for problem in asked]
+        with measuring(replay) as run:
+            params = [PrismParams(seed=seed, **base | settings) for seed in range(len(asked))]
             run.reports = [report(output) for output in llm.chat(chats, params, use_tqdm=False)]
         return run
+
+    def solve_plainly(question: str, settings: dict[str, Any]) -> str | None:
+        plain = loop.search(loop.chat(question), question, settings | {"cache": "exact"})
+        return vote(plain.texts, plain.scores, "math", method=settings["vote"]).answer
 
     def accuracy(answers: list[Any]) -> str:
         return f"{fmean(answer == p['answer'] for answer, p in zip(answers, asked, strict=True)):.1%} right"
 
-    runs = {"defaults": solve(), "cache=exact": solve(cache="exact"), "cache=shared": solve(cache="shared")}
-    runs |= {f"refresh_below={level}": solve(refresh_below=level) for level in (0, 0.3, 0.9)}
-    loop, answers = PlainLoop(DEMO_MODEL, llm.model_config.dtype), []
+    # Both sides first warm up on other problems.
+    others = problems(50, seed=5)
+    solve_plainly(others[0]["question"], solve(others).reports[0].settings)
+    runs = [solve(asked, **change) for change in ({}, *changes)]
     start = time.perf_counter()
-    for problem, found in zip(asked, runs["cache=exact"].reports, strict=True):
-        plain = loop.search(loop.chat(problem["question"]), problem["question"], found.settings)
-        answers.append(vote(plain.texts, plain.scores, "math", method=found.settings["vote"]).answer)
+    answers = [solve_plainly(p["question"], r.settings) for p, r in zip(asked, runs[0].reports, strict=True)]
     seconds = time.perf_counter() - start
-    print(f"200 demo problems in {llm.model_config.dtype}, plain loop: {seconds:.1f} s, {accuracy(answers)}")
-    for name, run in runs.items():
-        right, tokens = (
-            accuracy([r.answer for r in run.reports]),
-            fmean(r.computed_tokens for r in run.reports),
-        )
-        print(f"  {name}: {seconds / run.seconds:.1f}x, {right}, {tokens:.0f} tokens each; {describe(run)}")
+    print(
+        f"{count} demo problems in {llm.model_config.dtype}, plain loop: {seconds:.1f} s, {accuracy(answers)}"
+    )
+    for change, run in zip(("defaults", *changes), runs, strict=True):
+        right = accuracy([found.answer for found in run.reports])
+        tokens = fmean(found.computed_tokens for found in run.reports)
+        print(f"  {change}: {seconds / run.seconds:.1f}x, {right}, {tokens:.0f} tokens each; {describe(run)}")
+    print(f"  defaults, replayed: {describe_host(solve(asked, replay=runs[0]))}")
 
 
 def describe(run: Measurement, shape: Shape | None = None) -> str:
-    steps, rows = len(run.layouts), run.num_rows
-    allowed = 0.5e-3 * steps + 20e-6 * rows
-    text = (
-        f"{run.seconds:.1f} s, host {1e3 * run.host_seconds / steps:.2f} ms a step of {rows / steps:.0f} rows"
-    )
-    text += f" ({run.host_seconds / allowed:.0%} of 0.5 ms + 20 us a row)"
+    text = f"{run.seconds:.1f} s, {describe_host(run)}"
     if shape:
         rate = matmul_rate("cuda" if torch.cuda.is_available() else "cpu")
         text += f", {run.flops(shape) / run.seconds / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
     return text
 
 
-CASES = {case.__name__: case for case in (standard, llada2, concurrent, demo)}
+def describe_host(run: Measurement) -> str:
+    steps, rows = len(run.layouts), run.num_rows
+    share = run.host_seconds / (0.5e-3 * steps + 20e-6 * rows)
+    return (
+        f"host {1e3 * run.host_seconds / steps:.2f} ms a step of {rows / steps:.0f} rows "
+        f"({share:.0%} of 0.5 ms + 20 us a row)"
+    )
+
+
+CASES = {case.__name__: case for case in (standard, llada2, concurrent, demo, stepwise)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

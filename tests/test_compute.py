@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.reference.kernels import attention_error, reduction_error, sdpa_kernel
+from tests.reference.kernels import attention_error, reduction_error, sdpa_kernel, unpack
 from vllm_prism.compute import logits as reduction
 from vllm_prism.compute.attention import KernelAttention
-from vllm_prism.compute.logits import Draws, LogitReducer, unpack
+from vllm_prism.compute.logits import Draws, LogitReducer
 from vllm_prism.search.seeds import token_uniforms
 
 DEVICES = [torch.device(name) for name in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from vllm_prism.compute.attention import PagedAttention
-from vllm_prism.compute.logits import Draws, LogitReducer, unpack
+from vllm_prism.compute.logits import Draws, LogitReducer
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory, pages_for
 
 # (positions computed, positions attended). The last two rows keep no pages.
@@ -68,6 +68,12 @@ def sdpa_kernel(q, k, v, out, cu_seqlens_q, seqused_k, block_table, **unused):
     ):
         key, value = (memory[pages].flatten(0, 1)[:length] for memory in (k, v))
         out[start:end] = _dense_attention(q[start:end], key, value, np.empty(0), causal_block=0)
+
+
+def unpack(results: np.ndarray, num_reads: int) -> tuple[np.ndarray, np.ndarray]:
+    """By read: best, top, entropy, margin and yes. By draw: its token and probability."""
+    split = 5 * num_reads
+    return results[:split].reshape(-1, 5).T, results[split:].reshape(-1, 2).T
 
 
 def reduction_error(device: torch.device, vocab_size: int, num_reads: int) -> float:

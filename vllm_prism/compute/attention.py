@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,9 @@ class Launch(NamedTuple):
     """
 
     query_starts: torch.Tensor
+    max_query_length: int
     key_lengths: torch.Tensor
     page_tables: torch.Tensor
-    max_query_length: int
     max_key_length: int
 
 
@@ -39,29 +40,29 @@ class PagedAttention(ABC):
         self._copies = to_device(layout.copies, device) if layout.copies.size else None
         self._first_pages = memory.first_pages(layout.is_paged)
         if layout.visible is None:
-            launch = self._plan(layout.query_lengths, slice(None), layout.key_lengths)
-            self._launches = [launch, launch._replace(**self._queries(layout.read_counts))]
+            keys = self._keys(slice(None), layout.key_lengths)
+            self._launches = [
+                self._launch(counts, keys) for counts in (layout.query_lengths, layout.read_counts)
+            ]
         else:
             rows = np.arange(len(layout.key_lengths)).repeat(layout.query_lengths)
-            self._launches = [
-                self._plan(*_runs(rows[q], layout.visible[q])) for q in (slice(None), layout.reads)
-            ]
+            found = (
+                _find_runs(rows[queries], layout.visible[queries]) for queries in (slice(None), layout.reads)
+            )
+            self._launches = [self._launch(counts, self._keys(*run)) for counts, *run in found]
 
-    def _plan(self, counts: np.ndarray, rows: np.ndarray | slice, key_lengths: np.ndarray) -> Launch:
-        return Launch(
-            key_lengths=self._indexes(key_lengths),
-            page_tables=self._indexes(self._layout.page_table[rows] + self._first_pages[:, rows, None]),
-            max_key_length=max(key_lengths.tolist()),
-            **self._queries(counts),
-        )
+    def _keys(
+        self, rows: np.ndarray | slice, key_lengths: np.ndarray
+    ) -> tuple[torch.Tensor, torch.Tensor, int]:
+        tables = self._layout.page_table[rows] + self._first_pages[:, rows, None]
+        return self._indexes(key_lengths), self._indexes(tables), max(key_lengths.tolist())
 
-    def _queries(self, counts: np.ndarray) -> dict:
-        starts = np.zeros(len(counts) + 1, np.int32)
-        counts.cumsum(out=starts[1:])
-        return {"query_starts": self._indexes(starts), "max_query_length": max(counts.tolist())}
+    def _launch(self, counts: np.ndarray, keys: tuple[torch.Tensor, torch.Tensor, int]) -> Launch:
+        lengths = counts.tolist()
+        return Launch(self._indexes(list(accumulate(lengths, initial=0))), max(lengths), *keys)
 
-    def _indexes(self, array: np.ndarray) -> torch.Tensor:
-        return to_device(array.astype(np.int32, "C"), self._device)
+    def _indexes(self, values: np.ndarray | list[int]) -> torch.Tensor:
+        return to_device(np.array(values, np.int32, order="C"), self._device)
 
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
@@ -116,7 +117,7 @@ class KernelAttention(PagedAttention):
         )
 
 
-def _runs(rows: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _find_runs(rows: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """From each query's row and how many keys it sees: each run's length, row and number of keys."""
     is_last = np.ones(len(rows), bool)
     is_last[:-1] = (rows[1:] != rows[:-1]) | (visible[1:] != visible[:-1])

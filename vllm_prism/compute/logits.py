@@ -14,7 +14,6 @@ CHUNK_ELEMENTS = 1 << 24
 # The head wants many reads at once, but a CPU reduces them fastest in pieces that fit its cache.
 _CPU_PIECE_ELEMENTS = 1 << 20
 GREEDY_BELOW = 1e-5
-NUM_STATISTICS = 5
 
 
 @dataclass
@@ -72,7 +71,11 @@ class LogitReducer:
     def __call__(
         self, head: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor, draws: Draws
     ) -> torch.Tensor:
-        """All results in one float32 vector, which `unpack` takes apart. Token ids are exact in it."""
+        """All results in one float32 vector, in which token ids are exact.
+
+        First comes each read's best token, top probability, entropy, margin and probability of Yes; then
+        each draw's token and probability.
+        """
         sampling, reads, uniforms = (
             to_device(array, self._device) for array in (draws.sampling, draws.reads, draws.uniforms)
         )
@@ -139,12 +142,6 @@ class LogitReducer:
         best, top = summary[reads, :2].T
         tokens = torch.where(is_drawn, tokens, best.long())
         return torch.stack([tokens.float(), top * gaps[reads, tokens].exp2()], 1)
-
-
-def unpack(results: np.ndarray, num_reads: int) -> tuple[np.ndarray, np.ndarray]:
-    """By read: best, top, entropy, margin and yes. By draw: its token and probability."""
-    split = NUM_STATISTICS * num_reads
-    return results[:split].reshape(-1, NUM_STATISTICS).T, results[split:].reshape(-1, 2).T
 
 
 def _weights(gaps: torch.Tensor, sampling: torch.Tensor, on_host: np.ndarray) -> torch.Tensor:

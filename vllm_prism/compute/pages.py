@@ -71,13 +71,13 @@ class PageMemory:
         shape = (2, num_heads, num_layers * num_pages + num_scratch_pages + 1, PAGE_SIZE, head_size)
         self.by_head = _empty(shape, dtype, device).unbind()
         self.keys, self.values = (heads.permute(1, 2, 0, 3) for heads in self.by_head)
+        self._first_pages = num_pages * np.array([[num_layers, layer] for layer in range(num_layers)])
         # An indexed copy pays by the element, so channels are moved several at a time.
         self._by_slot = [memory.flatten(0, 1).view(torch.int64) for memory in (self.keys, self.values)]
 
     def first_pages(self, is_paged: np.ndarray) -> np.ndarray:
         """By layer and entry, what to add to a page number to index `keys` and `values`."""
-        pools = np.arange(self.num_layers)[:, None] * self.num_pages
-        return np.where(is_paged, pools, self.num_layers * self.num_pages)
+        return self._first_pages.take(is_paged, axis=1)
 
     def copy(self, layer: int, copies: torch.Tensor) -> None:
         for memory in (self.keys, self.values):

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from vllm_prism.compute.logits import Draws, unpack
+from vllm_prism.compute.logits import Draws
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, pages_for
 from vllm_prism.engine.messages import Forward, PrismRunnerOutput
 from vllm_prism.search.canvas import Canvas
@@ -172,14 +172,15 @@ class Batch(Generic[_Owner]):
             )
         if output.results is None:
             return
-        by_read, by_draw = unpack(output.results, len(self._reads))
+        # All rows' statistics come first, and then all their draws.
+        results, read, draw = array("f", output.results.tobytes()), 0, NUM_STATISTICS * len(self._reads)
         # A logit that is NaN or infinite makes its position's entropy NaN.
-        all_finite = math.isfinite(by_read[ENTROPY].sum())
-        statistics, draws = (array("f", own.T.tobytes()) for own in (by_read, by_draw))
-        columns, read, draw = self._columns, 0, 0
-        ends = (NUM_STATISTICS * columns.reads).cumsum(), (2 * columns.drawn * columns.seeds).cumsum()
-        for owner, next_read, next_draw in zip(self._owners, ends[0].tolist(), ends[1].tolist(), strict=True):
-            prediction = Prediction(statistics[read:next_read], draws[draw:next_draw])
+        all_finite = math.isfinite(sum(results[ENTROPY:draw:NUM_STATISTICS]))
+        columns = self._columns
+        counts = columns.reads.tolist(), (columns.drawn * columns.seeds).tolist()
+        for owner, num_reads, num_draws in zip(self._owners, *counts, strict=True):
+            next_read, next_draw = read + NUM_STATISTICS * num_reads, draw + 2 * num_draws
+            prediction = Prediction(results[read:next_read], results[draw:next_draw])
             read, draw = next_read, next_draw
             yield owner, prediction if all_finite or math.isfinite(sum(prediction.each(ENTROPY))) else None
 

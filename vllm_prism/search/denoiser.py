@@ -13,6 +13,9 @@ from vllm_prism.search.schedule import Schedule
 from vllm_prism.search.settings import Settings
 from vllm_prism.search.trajectory import Trajectory
 
+# The trajectories that one row serves, and whether that row is fresh.
+_Group = tuple[list[Trajectory], bool]
+
 
 class Denoiser:
     def __init__(self, settings: Settings, canvas: Canvas, schedule: Schedule, ending: Ending) -> None:
@@ -31,19 +34,13 @@ class Denoiser:
         """
         refresh = look_ahead or self._canvas.is_exact
         while trajectories:
-            asked = [
-                (*group, self._row(*group, step, look_ahead)) for group in self._alike(trajectories, refresh)
-            ]
-            trajectories, refresh = (
-                self._advance(asked, (yield [row for _, _, row in asked]), step, look_ahead),
-                True,
-            )
+            groups = self._alike(trajectories, refresh)
+            rows = [self._row(members, is_fresh, step, look_ahead) for members, is_fresh in groups]
+            trajectories = self._advance(groups, rows, (yield rows), step, look_ahead)
+            refresh = True
 
-    def _alike(
-        self, trajectories: list[Trajectory], refresh: bool
-    ) -> Iterable[tuple[list[Trajectory], bool]]:
-        """The trajectories that one row serves, and whether that row is fresh."""
-        groups: dict[Hashable, tuple[list[Trajectory], bool]] = {}
+    def _alike(self, trajectories: list[Trajectory], refresh: bool) -> Iterable[_Group]:
+        groups: dict[Hashable, _Group] = {}
         start = self._canvas.answer_start
         for trajectory in trajectories:
             draft = trajectory.draft
@@ -81,14 +78,15 @@ class Denoiser:
 
     def _advance(
         self,
-        asked: list[tuple[list[Trajectory], bool, Row]],
+        groups: Iterable[_Group],
+        rows: list[Row],
         predictions: list[Prediction],
         step: int,
         look_ahead: bool,
     ) -> list[Trajectory]:
         """Commit what was predicted. Returns the trajectories whose cached row was in doubt instead."""
         threshold, doubters = self._schedule.threshold(step), []
-        for (members, is_fresh, row), prediction in zip(asked, predictions, strict=True):
+        for (members, is_fresh), row, prediction in zip(groups, rows, predictions, strict=True):
             top = prediction.each(TOP, row.num_drawn).tolist()
             if (surest := max(top)) < self._refresh_below and not is_fresh:
                 doubters += members
