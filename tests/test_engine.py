@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import re
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from vllm.v1.core.sched.interface import PauseState
 from tests.helpers import FAMILIES, ask, complete, every_page_is_free, runner_of, scheduler_of, texts, user
 from vllm_prism import PrismParams, report
 from vllm_prism.demo import problems
+from vllm_prism.search import voting
 from vllm_prism.search.search import Search
 from vllm_prism.search.settings import Settings
 
@@ -303,8 +305,10 @@ def test_short_request_is_not_stuck_behind_a_wide_search(engine):
 def test_vote_that_waits_on_the_maths_helper_holds_up_nothing(engine):
     llm = engine("llada")
     tower = [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\sqrt{8}}", r"\boxed{2\sqrt{2}}"]
-    original = Search._full_texts
-    with mock.patch.object(Search, "_full_texts", lambda s: tower if len(s.finished) == 3 else original(s)):
+    read = voting.Ballots
+    with mock.patch.object(
+        voting, "Ballots", lambda own, *rest: read(tower if len(own) == 3 else own, *rest)
+    ):
         slow = {"initial_width": 3, "max_tokens": 1, "task": "math", "verifier": "random"}
         steps = finishing_order(llm, [("slow", slow, 0), ("other", {"sampler": "plain", "max_tokens": 4}, 0)])
     assert steps["other"] <= 8 and list(steps) == ["other", "slow"]
@@ -333,3 +337,20 @@ def test_low_priority_search_is_slowed_but_not_stopped(engine):
     hog = {"initial_width": 16, "final_width": 16, "max_tokens": 24, "cache": "exact", "commit_threshold": 1}
     steps = finishing_order(llm, [("hog", hog, 0), ("meek", {"sampler": "plain", "max_tokens": 2}, 1)])
     assert steps["meek"] <= 40 < steps["hog"]
+
+
+def test_searches_start_only_as_steps_have_room_for_them(engine):
+    llm = engine("llada", max_model_len=128, max_num_batched_tokens=320)
+    scheduler, counts = scheduler_of(llm), []
+    llm.enqueue(
+        [{"prompt_token_ids": [97] * 64}] * 12,
+        PrismParams(seed=0, verifier="confidence", **QUICK),
+        use_tqdm=False,
+    )
+    while llm.llm_engine.has_unfinished_requests():
+        llm.llm_engine.step()
+        counts.append(scheduler.get_request_counts())
+    # A first row is 80 tokens, so four fill a step. However full a step is, one more search starts.
+    assert counts[0] == (4, 8)
+    assert all(later[1] < earlier[1] for earlier, later in pairwise(counts) if earlier[1])
+    assert every_page_is_free(llm)

@@ -10,6 +10,7 @@ import sys
 from dataclasses import fields
 
 import pytest
+import torch
 from conftest import GOLDEN
 from vllm import LLM, SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
@@ -159,6 +160,16 @@ def test_flags_that_ask_for_what_happens_anyway_pass(configure):
 
     assert config.scheduler_config.scheduler_cls.endswith("PrismScheduler")
     assert configure(GOLDEN / "llada2", "--enable-prefix-caching").cache_config.enable_prefix_caching
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU keeps vLLM's default")
+@pytest.mark.parametrize(
+    ("stated", "budget"),
+    [({}, 4096), ({"max_num_batched_tokens": 8192}, 8192), ({"max_num_seqs": 5000}, 5024)],
+)
+def test_token_budget_on_a_cpu(stated, budget):
+    config = EngineArgs(DEMO_MODEL, **stated).create_engine_config()
+    assert config.scheduler_config.max_num_batched_tokens == budget
 
 
 def test_one_set_of_arguments_can_make_two_configs():
