@@ -51,11 +51,12 @@ class Measurement:
         rest = 2 * shape.hidden * (shape.hidden + 3 * shape.mlp)
         total = 0
         for layout in self.layouts:
-            queries = (shape.layers - 1) * layout.query_lengths + layout.read_counts
-            total += shape.layers * projections * len(layout.slots) + 2 * shape.hidden * shape.vocab * len(
-                layout.reads
+            visible = (
+                layout.key_lengths.repeat(layout.query_lengths) if layout.visible is None else layout.visible
             )
-            total += int((queries * (rest + 4 * shape.hidden * layout.key_lengths)).sum())
+            by_token = rest + 4 * shape.hidden * visible
+            total += shape.layers * projections * len(by_token) + (shape.layers - 1) * int(by_token.sum())
+            total += int((by_token[layout.reads] + 2 * shape.hidden * shape.vocab).sum())
         return total
 
 

@@ -108,11 +108,8 @@ def _attend_columns(
 
     for column in range(num_columns):
         token, member = divmod(first + column, group_size)
-        source, target, share = (
-            sums[column * width :],
-            output[token, head, member],
-            float32(1) / totals[column],
-        )
+        source, target = sums[column * width :], output[token, head, member]
+        share = float32(1) / totals[column]
         for channel in range(size):
             target[channel] = narrow(source[channel] * share, target)
 
