@@ -55,6 +55,7 @@ def main() -> None:
             check(f"{name} against SDPA, bfloat16, causal block {causal_block}", error, 4e-2)
     check("logit reduction against float64", reduction_error(device, VOCABULARY, num_reads=300), 1e-4)
     time_reduction(device, num_reads=256 if device.type == "cuda" else 32)
+    print("All checks passed.")
 
 
 if __name__ == "__main__":

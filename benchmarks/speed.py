@@ -113,8 +113,8 @@ def describe_host(run: Measurement) -> str:
     steps, rows = len(run.layouts), run.num_rows
     share = run.host_seconds / (0.5e-3 * steps + 20e-6 * rows)
     return (
-        f"host {1e3 * run.host_seconds / steps:.2f} ms a step of {rows / steps:.0f} rows "
-        f"({share:.0%} of 0.5 ms + 20 us a row)"
+        f"host {1e3 * run.host_seconds / steps:.2f} ms a step of {rows / steps:.1f} rows "
+        f"({share:.0%} of the goal of 0.5 ms + 20 us a row)"
     )
 
 

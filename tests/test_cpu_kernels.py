@@ -15,7 +15,7 @@ from tests.reference.kernels import attention_error
 from tests.reference.network import rotate
 from vllm_prism.compute.cpu.attention import CpuAttention
 from vllm_prism.compute.cpu.elementwise import rms_norm, rotate_, silu_and_mul
-from vllm_prism.compute.cpu.floats import as_array, exp2, narrow, widen
+from vllm_prism.compute.cpu.floats import as_array, exp2, kernel, narrow, widen
 from vllm_prism.engine.cpu.threads import share_torchs_threads
 
 CPU = torch.device("cpu")
@@ -117,6 +117,18 @@ def test_gate_holds_at_extremes(dtype):
     x = 3 * torch.randn(4, 2 * 75).to(dtype)
     x[0, :5] = torch.tensor([-1000, 1000, 0, torch.nan, -88])
     assert_close(silu_and_mul(x), F.silu(x[:, :75].float()) * x[:, 75:].float())
+
+
+def test_a_kernel_runs_with_nowhere_to_cache_it():
+    def double(values):
+        for index in numba.prange(len(values)):
+            values[index] *= 2
+
+    # numba caches only a function whose source file it can find, and write beside or for.
+    double.__code__ = double.__code__.replace(co_filename="/no/such/file.py")
+    values = np.ones(3)
+    kernel(double)(values)
+    assert values.tolist() == [2, 2, 2]
 
 
 THREADS_CHECK = """

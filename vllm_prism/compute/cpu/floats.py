@@ -4,6 +4,7 @@ numba has no 16-bit floats, so a kernel sees bfloat16 as uint16 and float16 as i
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numba
@@ -15,10 +16,17 @@ from numpy import float32, int16, int32, uint16, uint32
 LOG2_E = float32(np.log2(np.e))
 
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
-# Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
-kernel = numba.njit(parallel=True, cache=True, error_model="numpy", fastmath={"contract", "reassoc"})
 # Part of a kernel. It allocates nothing, and so need not count references to its slices.
 subroutine = numba.njit(error_model="numpy", fastmath={"contract"}, _nrt=False)
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile on first use, and keep the result if there is anywhere to write it."""
+    # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
+    compiled = numba.njit(parallel=True, error_model="numpy", fastmath={"contract", "reassoc"})(function)
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
