@@ -37,6 +37,8 @@ CASES: dict[str, tuple[Shape, dict[str, Any]]] = {
 
 def run_cases(shape: Shape, names: list[str], folder: Path) -> None:
     llm = engine_here(write_checkpoint(shape, folder))
+    # A first search also pays for touching fresh memory.
+    run_searches(llm, prompt_length=100, **BASE)
     for name in names:
         # Linux resets its record of the peak when this is written, so the next reading is this case's own.
         Path("/proc/self/clear_refs").write_text("5")
