@@ -91,10 +91,9 @@ class Batch(Generic[_Owner]):
             return
         is_paged = pages is not None
         if pages is None:
-            pages = array(
-                "i", range(self._num_scratch_pages, self._num_scratch_pages + pages_for(row.length))
-            )
-            self._num_scratch_pages += len(pages)
+            start = self._num_scratch_pages
+            self._num_scratch_pages += pages_for(row.length)
+            pages = array("i", range(start, self._num_scratch_pages))
         if not self._styles or style is not self._styles[-1]:
             self._styles.append(style)
         counts = len(pages), len(row.tokens), row.length, len(row.reads), len(row.seeds), row.num_drawn
@@ -164,12 +163,8 @@ class Batch(Generic[_Owner]):
         The external verifier's rows come first. Otherwise the order is that in which they were added.
         """
         for (_, owner), score in zip(self._external, output.external_scores, strict=True):
-            yield (
-                owner,
-                Prediction(array("d", [score] * NUM_STATISTICS), array("d"))
-                if math.isfinite(score)
-                else None,
-            )
+            verdict = Prediction(array("d", [score] * NUM_STATISTICS), array("d"))
+            yield owner, verdict if math.isfinite(score) else None
         if output.results is None:
             return
         # All rows' statistics come first, and then all their draws.

@@ -138,9 +138,8 @@ class Draft:
         """The geometric mean probability of the first `length` tokens of its guess."""
         start, known = self._canvas.answer_start, self.sureness("sampled")
         if not self.end:
-            known = (
-                dict(zip(self.forecast.positions, self.forecast.prediction.each(TOP), strict=True)) | known
-            )
+            positions, prediction, _ = self.forecast
+            known = dict(zip(positions, prediction.each(TOP), strict=True)) | known
         return math.exp(_log_product(known[position] for position in range(start, start + length)) / length)
 
     def log_probability(self) -> float:
