@@ -9,7 +9,7 @@ from tests.helpers import FAMILIES, GOLDEN, user
 from vllm_prism.models import FAMILIES as CONFIGS
 from vllm_prism.search.canvas import Canvas
 from vllm_prism.search.denoiser import Denoiser, _above, _choose
-from vllm_prism.search.draft import Draft, Forecast
+from vllm_prism.search.draft import Draft
 from vllm_prism.search.ending import Ending, Stops
 from vllm_prism.search.family import Conventions
 from vllm_prism.search.rows import Prediction
@@ -112,7 +112,7 @@ def test_equal_tokens_share_a_cached_row_only_on_one_cache():
         Trajectory(name, name, Draft(array("i", [97, *[281] * 4]), canvas, 281)) for name in range(3)
     ]
     for trajectory, sequence in zip(trajectories, (101, 101, 102), strict=True):
-        trajectory.draft.commit([0], Forecast(trajectory.draft.masked, prediction, 4), 0, 1, ending)
+        trajectory.draft.commit([0], prediction, 0, 1, ending)
         trajectory.draft.sequence = sequence
     denoiser = Denoiser(settings, canvas, Schedule(settings), ending)
     cached, fresh = (next(denoiser.step(trajectories, 2, look_ahead)) for look_ahead in (False, True))
