@@ -65,6 +65,10 @@ def test_paged_attention_equals_dense(dtype, causal_block, heads):
     assert attention_error(CpuAttention, CPU, dtype, causal_block, heads) < TOLERANCES[dtype]
 
 
+def test_attention_holds_with_scores_whose_exponentials_overflow():
+    assert attention_error(CpuAttention, CPU, torch.float32, spread=100) < 1e-3
+
+
 def test_attention_is_right_on_a_processor_with_no_vector_extensions():
     check = f"{__file__}::test_paged_attention_equals_dense"
     subprocess.run(

@@ -118,3 +118,22 @@ def test_equal_tokens_share_a_cached_row_only_on_one_cache():
     cached, fresh = (next(denoiser.step(trajectories, 2, look_ahead)) for look_ahead in (False, True))
     assert [(row.parent, row.seeds) for row in cached] == [(101, [0, 1]), (102, [2])]
     assert [(row.parent, row.seeds) for row in fresh] == [(None, [0, 1, 2])]
+
+
+def test_trajectories_share_a_draft_only_if_they_came_to_it_alike():
+    _, vocabulary = load("llada")
+    settings = Settings(sampler="prism", max_tokens=2, block_length=2, cache="exact")
+    canvas, ending = Canvas(1, settings, Conventions()), Ending(vocabulary, settings, Stops(), "")
+    sure, unsure = (Draft(array("i", [97, 281, 281]), canvas, 281) for _ in range(2))
+    for draft, probability in ((sure, 1.0), (unsure, 0.25)):
+        draft.commit([0], Prediction([98, probability, 0, 0, 0], [98, probability]), 0, 1, ending)
+    trajectories = [Trajectory(name, name, draft) for name, draft in enumerate([sure, sure, sure, unsure])]
+    step = Denoiser(settings, canvas, Schedule(settings), ending).step(trajectories, 2, look_ahead=False)
+    assert len(next(step)) == 1
+    with pytest.raises(StopIteration):
+        step.send(
+            [Prediction(array("f", [99, 0.5, 0, 0, 0]), array("f", [99, 0.5, 100, 0.5, 99, 0.5, 99, 0.5]))]
+        )
+    first, other, twin, late = (trajectory.draft for trajectory in trajectories)
+    assert first is twin and other.settled.tolist() == [98, 100] and late.settled == first.settled
+    assert [first.confidence(2) ** 2, late.confidence(2) ** 2] == pytest.approx([0.5, 0.125])

@@ -21,12 +21,14 @@ def attention_error(
     dtype: torch.dtype,
     causal_block: int = 0,
     heads: tuple[int, int, int] = (4, 2, 32),
+    spread: float = 1,
 ) -> float:
     """The largest difference from dense float32 attention, over ragged rows on shuffled pages.
 
     Args:
         causal_block: The length of a block under block-causal attention; 0 for bidirectional.
         heads: How many query heads and key heads there are, and their size.
+        spread: The standard deviation of the scores.
     """
     torch.manual_seed(0)
     num_heads, num_kv_heads, head_size = heads
@@ -46,7 +48,7 @@ def attention_error(
     for layer in range(_NUM_LAYERS):
         fresh, expected = [], []
         for row, ((_, length), own) in enumerate(zip(_ROWS, positions, strict=True)):
-            query = torch.randn(len(own), num_heads, head_size).to(device, dtype)
+            query = torch.randn(len(own), num_heads, head_size).mul(spread).to(device, dtype)
             key, value = torch.randn(2, length, num_kv_heads, head_size).to(device, dtype)
             cached = np.arange(own[0])
             slots = (
