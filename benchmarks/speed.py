@@ -53,22 +53,20 @@ def concurrent(folder: Path) -> None:
 
 
 def demo(folder: Path) -> None:
-    changes: list[dict[str, Any]] = [{"cache": "exact"}, {"cache": "shared"}]
-    _demo_beside_plain_loop(200, {}, changes + [{"refresh_below": level} for level in (0.6, 0.3, 0)])
+    _demo_beside_plain_loop(200, ("exact", "shared"))
 
 
 def stepwise(folder: Path) -> None:
     """The demo at one token a step, as the standard search is, so that most steps are easy ones."""
-    base = {"commit_threshold": 1, "window": (0, 0.05)}
-    changes: list[dict[str, Any]] = [{"cache": "exact"}]
-    _demo_beside_plain_loop(100, base, changes + [{"refresh_below": level} for level in (0.6, 0.3, 0)])
+    _demo_beside_plain_loop(100, ("exact",), commit_threshold=1, window=(0, 0.05))
 
 
-def _demo_beside_plain_loop(count: int, base: dict[str, Any], changes: list[dict[str, Any]]) -> None:
+def _demo_beside_plain_loop(count: int, caches: tuple[str, ...], **base: Any) -> None:
     from vllm_prism import PrismParams, report
 
     llm, asked = engine_here(DEMO_MODEL), problems(count, seed=4)
     loop = PlainLoop(DEMO_MODEL, llm.model_config.dtype)
+    changes = [{"cache": cache} for cache in caches] + [{"refresh_below": level} for level in (0.6, 0.3, 0)]
 
     def solve(asked: list[Any], replay: Measurement | None = None, **settings: Any) -> Measurement:
         chats = [[{"role": "user", "content": problem["question"]}] for problem in asked]

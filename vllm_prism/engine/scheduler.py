@@ -147,7 +147,7 @@ class PrismScheduler(SchedulerInterface):
 
     def _admit(self) -> None:
         """Start enough searches to fill the step, and one at least. More would only hold pages for longer."""
-        if not self._waiting.by_id:
+        if not self._waiting.by_id or len(self._running) >= self._max_running:
             return
         free_pages = self._num_pages - sum(job.reserved_pages for job in self._running.values())
         room = max(1, self._token_budget - sum(job.num_waiting_tokens for job in self._running.values()))

@@ -93,8 +93,9 @@ class Denoiser:
                 continue
             self._commit(members, prediction, top, surest, threshold)
             if look_ahead or self._is_traced:
+                forecast = Forecast(row.reads, prediction, row.num_drawn)
                 for trajectory in members:
-                    trajectory.draft.forecast = Forecast(row.reads, prediction, row.num_drawn)
+                    trajectory.draft.forecast = forecast
         return doubters
 
     def _commit(

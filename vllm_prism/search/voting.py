@@ -1,6 +1,7 @@
 """Pool the candidates whose answers are equal, and rank them."""
 
 import ast
+import functools
 import math
 import re
 import textwrap
@@ -103,7 +104,7 @@ class Ballots:
     def need_helper(self) -> bool:
         """Whether a count would wait for the helper process."""
         answers = {part for own in self._parts for part in own}
-        return self._task == "math" and len(answers) > 1 and _needs_algebra(set(map(_math_key, answers)))
+        return self._task == "math" and _needs_algebra(set(map(_math_key, answers)))
 
     def count(self, merits: Sequence[float], method: str) -> Vote:
         parts = self._parts
@@ -189,9 +190,9 @@ def _read(texts: Sequence[str], task: str, prefix: str) -> tuple[str, list[list[
             boxed = [boxed_parts(text) for text in texts]
             if 2 * sum(len(set(own)) > 1 for own in boxed) > sum(map(bool, boxed)):
                 parts = boxed
-    answers = {text: extract_answer(text, task) for text in set(texts)}
+    extract = functools.cache(extract_answer)
     for text, own in zip(texts, parts, strict=True):
-        if not own and (answer := answers[text]):
+        if not own and (answer := extract(text, task)):
             own.append(answer)
     return task, parts
 

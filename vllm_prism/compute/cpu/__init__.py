@@ -1,1 +1,1 @@
-"""A forward on a CPU: oneDNN does the matrix products, and numba fuses the work between them."""
+"""A CPU's attention, and the work between its layers' matrix products, as numba kernels."""

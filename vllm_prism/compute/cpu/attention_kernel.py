@@ -7,6 +7,7 @@ float32, and a column's result does not depend on what else is in the batch.
 
 import numpy as np
 from numba import prange
+from numba.extending import register_jitable
 from numpy import float32
 
 from vllm_prism.compute.cpu.floats import LOG2_E, exp2, kernel, narrow, subroutine, widen
@@ -17,10 +18,15 @@ from vllm_prism.compute.pages import PAGE_SIZE
 _TILE = ROWS * LANES
 
 
+@register_jitable
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
 def workspace_lengths(head_size: int, max_keys: int) -> tuple[int, int]:
     """How many words and how many floats a thread needs."""
-    width = head_size + -head_size % LANES
-    return PAGE_SIZE * (2 * width + LANES), LANES * width + (2 + -(-max_keys // ROWS)) * _TILE
+    width = _round_up(head_size, LANES)
+    return PAGE_SIZE * (2 * width + LANES), LANES * width + 2 * _TILE + _round_up(max_keys, ROWS) * LANES
 
 
 @kernel
@@ -69,10 +75,10 @@ def _attend_columns(
 ) -> None:
     (head, first, num_columns), (keys, values, table, num_keys) = columns, pages
     _, _, group_size, size = output.shape
-    width, depth = size + -size % LANES, keys.shape[1] // PAGE_SIZE
+    width, depth = _round_up(size, LANES), keys.shape[1] // PAGE_SIZE
     queries, spare = words[: PAGE_SIZE * width], words[PAGE_SIZE * width :]
     peaks, totals, sums = floats[:_TILE], floats[_TILE : 2 * _TILE], floats[2 * _TILE :][: LANES * width]
-    scores = floats[2 * _TILE + len(sums) :][: -(-num_keys // ROWS) * _TILE]
+    scores = floats[2 * _TILE + len(sums) :][: _round_up(num_keys, ROWS) * LANES]
 
     for column in range(num_columns):
         token, member = divmod(first + column, group_size)
