@@ -39,7 +39,12 @@ def test_fifty_disconnects_stop_every_search_and_free_every_page(server):
         (BATCH, {"messages": [user(), user()]}),
     ]
     connections = [server.send_only(route, **LONG, **fields) for route, fields in kinds * 10]
-    busy = server.wait_for(lambda now: now["num_requests_running"] + now["num_requests_waiting"] >= 90)
+    # The gauge is read between steps, when searches that are about to refresh hold no pages.
+    busy = server.wait_for(
+        lambda now: (
+            now["num_requests_running"] + now["num_requests_waiting"] >= 90 and now["kv_cache_usage_perc"]
+        )
+    )
     for connection in connections:
         connection.close()
     after = server.wait_until_idle()
