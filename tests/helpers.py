@@ -10,7 +10,7 @@ from vllm_prism.engine.batch import Batch, RowStyle
 from vllm_prism.search.rows import Row
 
 GOLDEN = Path(__file__).parent / "golden"
-FAMILIES = ("llada", "dream", "llada2")
+FAMILIES = ("llada", "dream", "llada2", "fast_dllm")
 
 
 def user(text):
@@ -59,7 +59,7 @@ def logits_of(llm, tokens):
     runner, batch, row = runner_of(llm), Batch(4096), Row.whole(tokens, read=0)
     row.reads = row.positions
     batch.add(
-        row, None, RowStyle(causal_block=32 * llm.model_config.hf_config.conventions.block_causal), None
+        row, None, RowStyle(causal_block=llm.model_config.hf_config.conventions.attention_block(32)), None
     )
     with mock.patch.object(runner, "_reduce", lambda head, hidden, draws: head(hidden)):
         return runner.run(batch.pack(), runner._memory).cpu()

@@ -73,13 +73,14 @@ def test_pages_equal_a_dense_cache(engine, family, cache, settings):
     assert found.candidates != exact.candidates, "the cache made no difference, so this shows nothing"
 
 
+@pytest.mark.parametrize("family", ["llada2", "fast_dllm"])
 @pytest.mark.parametrize("length", range(33, 65))
-def test_block_causal_reuse_is_exact_at_every_prompt_length(engine, length):
+def test_block_causal_reuse_is_exact_at_every_prompt_length(engine, family, length):
     prompt = [97 + index * length % 26 for index in range(length)]
     settings = {"initial_width": 3, "final_width": 2, "survivors": 1, "steps_per_block": 8, "remask_count": 4}
-    output, found = complete(engine("llada2"), prompt, max_tokens=36, seed=length, **settings)
+    output, found = complete(engine(family), prompt, max_tokens=36, seed=length, **settings)
     assert found.forks
-    assert_same_search("llada2", bytes(prompt).decode(), output, found)
+    assert_same_search(family, bytes(prompt).decode(), output, found)
 
 
 @pytest.mark.parametrize("cache", ["exact", "adaptive", "shared"])

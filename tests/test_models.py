@@ -38,6 +38,10 @@ def test_logits_equal_the_publishers(engine, family, case):
         ("llada", 1, {"max_tokens": 48, "commit_threshold": 1, "block_length": 16, "steps_per_block": 6}),
         ("llada2", 0, {"max_tokens": 64}),
         ("llada2", 1, {"max_tokens": 40, "commit_threshold": 0.5, "steps_per_block": 8}),
+        ("fast_dllm", 0, {"max_tokens": 63, "commit_threshold": 0.9}),
+        ("fast_dllm", 1, {"max_tokens": 44, "commit_threshold": 1}),
+        ("fast_dllm", 2, {"max_tokens": 65, "commit_threshold": 0.6}),
+        ("fast_dllm", 3, {"max_tokens": 50, "commit_threshold": 0.9, "block_length": 32}),
     ],
 )
 def test_greedy_tokens_equal_the_publishers(engine, family, case, settings):
@@ -249,7 +253,12 @@ def test_reference_preset_by_family(engine, family, task, own):
 
 @pytest.mark.parametrize(
     ("family", "ends", "cache"),
-    [("llada", (284, 280), "adaptive"), ("dream", (281, 279), "adaptive"), ("llada2", (282, 280), "exact")],
+    [
+        ("llada", (284, 280), "adaptive"),
+        ("dream", (281, 279), "adaptive"),
+        ("llada2", (282, 280), "exact"),
+        ("fast_dllm", (281,), "exact"),
+    ],
 )
 def test_family_defaults_and_end_tokens(engine, family, ends, cache):
     llm = engine(family)

@@ -9,7 +9,7 @@ import copy
 import math
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -39,7 +39,7 @@ class PlainLoop:
         self.network = Network(path, dtype)
         self.tokenizer = tokenizer = PreTrainedTokenizerFast.from_pretrained(path)
         added = tokenizer.get_added_vocab()
-        self.mask = added.get("<|mdm_mask|>") or added["<|mask|>"]
+        self.mask = next(added[name] for name in ("<|mdm_mask|>", "<|mask|>", "|<MASK>|") if name in added)
         self.end_of_turn = next(
             added[name] for name in ("<|eot_id|>", "<|im_end|>", "<|role_end|>") if name in added
         )
@@ -64,7 +64,9 @@ class PlainLoop:
         self.start, self.question, self.ignore_eos = len(prompt), question, ignore_eos
         self.length = len(prompt) + s.max_tokens
         if self.network.block_causal:
-            self.length = math.ceil(self.length / s.block_length) * s.block_length
+            self.seen_together = self.network.config.get("bd_size", s.block_length)
+            self.length = math.ceil(self.length / self.seen_together) * self.seen_together
+        self.blocks = self.all_blocks()
         canvas = [*prompt, *[self.mask] * (self.length - len(prompt))]
         paths = [Path(derive(s.seed, 0, index), canvas[:]) for index in range(s.initial_width)]
         result = SimpleNamespace(texts=[], scores=[], widths=[], nfe=0, verifier_calls=0)
@@ -96,12 +98,18 @@ class PlainLoop:
             result.scores = self.verify(result.texts)
         return result
 
+    def all_blocks(self):
+        starts = set(range(self.start, self.length, self.s.block_length))
+        if self.network.block_causal:
+            offsets = {self.network.shift, *range(0, self.seen_together, self.s.block_length)}
+            starts = {p for p in range(self.length) if p % self.seen_together in offsets}
+        return [range(*ends) for ends in pairwise([*sorted(starts), self.length])]
+
     def step(self, paths, step, threshold, refresh):
         s, shift = self.s, self.network.shift
         for path in paths:
             first = path.tokens.index(self.mask, self.start)
-            start = first - (first - (0 if self.network.block_causal else self.start)) % s.block_length
-            if (block := range(start, min(start + s.block_length, self.length))) != path.block:
+            if (block := next(block for block in self.blocks if first in block)) != path.block:
                 path.block, path.steps_in_block, path.in_doubt = block, 0, True
         masks = [[p for p in path.block if p >= self.start and path.tokens[p] == self.mask] for path in paths]
         if s.cache == "exact":
@@ -119,7 +127,7 @@ class PlainLoop:
                 best = own.index_fill(1, torch.tensor(self.undrawable), -math.inf).argmax(1).tolist()
                 path.guess = [
                     best[p - shift] if p >= self.start and token == self.mask else token
-                    for p, token in enumerate(path.tokens[: self.visible(path)])
+                    for p, token in enumerate(path.tokens[: max(self.visible(path), path.block.stop)])
                 ]
 
     def commit(self, path, options, threshold):
@@ -136,7 +144,9 @@ class PlainLoop:
         path.steps_in_block += 1
 
     def visible(self, path):
-        return path.block.stop if self.network.block_causal else self.length
+        if not self.network.block_causal:
+            return self.length
+        return math.ceil((path.block.stop - self.network.shift) / self.seen_together) * self.seen_together
 
     def batched(self, rows):
         logits = {}

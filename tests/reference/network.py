@@ -1,4 +1,4 @@
-"""The three families in plain torch, straight from their checkpoints. It shares no code with the package."""
+"""The families in plain torch, straight from their checkpoints. It shares no code with the package."""
 
 import json
 from pathlib import Path
@@ -33,8 +33,8 @@ class Network:
             for old, new in RENAMES.items():
                 name = name.replace(old, new)
             self.weights[name.removeprefix("model.")] = tensor.to(dtype)
-        self.shift = int(config["model_type"] == "Dream")
-        self.block_causal = config["model_type"] == "llada2_moe"
+        self.shift = int(config["model_type"] in ("Dream", "Fast_dLLM_Qwen"))
+        self.block_causal = config["model_type"] in ("llada2_moe", "Fast_dLLM_Qwen")
         self.num_layers = config.get("n_layers") or config["num_hidden_layers"]
         self.num_heads = config.get("n_heads") or config["num_attention_heads"]
         self.head_size = config.get("head_dim") or self.weights["norm.weight"].numel() // self.num_heads
@@ -43,7 +43,7 @@ class Network:
     def __call__(self, tokens, block_length=32, positions=None, cache=None):
         """Logits for [batch, n] tokens. With `cache`, a dict, they are `positions` of a longer canvas."""
         positions = torch.arange(tokens.shape[1]) if positions is None else torch.tensor(positions)
-        blocks = positions // block_length
+        blocks = positions // self.config.get("bd_size", block_length)
         mask = blocks[None, :] <= blocks[:, None] if self.block_causal else None
         hidden = self.weights["embed_tokens.weight"][tokens]
         half = int(self.head_size * self.config.get("partial_rotary_factor", 1)) // 2
@@ -66,7 +66,7 @@ class Network:
         return self.linear(self.norm(hidden, "norm"), "lm_head")
 
     def project(self, hidden, prefix, rotation):
-        if self.block_causal:
+        if prefix + "query_key_value.weight" in self.weights:
             heads = self.linear(hidden, prefix + "query_key_value").unflatten(2, (-1, self.head_size))
             query, key, value = heads.split([self.num_heads, *[self.config["num_key_value_heads"]] * 2], 2)
             query, key = (

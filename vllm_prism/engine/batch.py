@@ -36,8 +36,7 @@ class RowStyle(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, canvas: Canvas) -> "RowStyle":
         sampling = settings.temperature, settings.top_k, settings.top_p, settings.min_p
-        causal_block = canvas.block_length if canvas.block_causal else 0
-        return cls(*sampling, settings.commit_by == "margin", canvas.first_paged, causal_block)
+        return cls(*sampling, settings.commit_by == "margin", canvas.first_paged, canvas.attention_block)
 
 
 class _Columns(NamedTuple):

@@ -32,12 +32,12 @@ def publish_prefix(pool: BlockPool, request: Request, table: list[KVCacheBlock],
 
 
 def _page_hashes(order: Order, canvas: Canvas) -> list[BlockHash]:
-    """A page's keys depend on the block length, and on all tokens to the end of its last block."""
+    """A page's keys depend on the attention block's length, and on all tokens to the end of its last one."""
     prompt = array("i", order.prompt)
-    digest = hashlib.sha256(repr((canvas.block_length, order.request.cache_salt)).encode())
+    digest = hashlib.sha256(repr((canvas.attention_block, order.request.cache_salt)).encode())
     hashes, num_hashed = [], 0
     for page_end in range(PAGE_SIZE, canvas.frozen + 1, PAGE_SIZE):
-        block_end = canvas.block_at(page_end - 1)[1]
+        block_end = canvas.attention_end(page_end)
         digest.update(prompt[num_hashed:block_end].tobytes() + page_end.to_bytes(4))
         hashes.append(BlockHash(digest.digest()))
         num_hashed = block_end

@@ -129,7 +129,7 @@ class PrismModelRunner:
         return [None if prediction is None else prediction.statistics[YES] for prediction in predictions]
 
     def _causal(self, block_length: int) -> int:
-        return block_length if self._description.conventions.block_causal else 0
+        return self._description.conventions.attention_block(block_length)
 
     def _run_in_scratch(self, rows: list[Row], style: RowStyle) -> list[Prediction | None]:
         """Rows that belong to no search, in as many forwards as the token budget calls for."""

@@ -14,6 +14,7 @@ class FamilyConfig(PreTrainedConfig):
     Attributes:
         architecture: The one entry of `architectures` that this family runs.
         end_of_turn: The token that closes a chat turn; no published config lists it.
+        mask_spelling: The mask token, for a checkpoint whose config does not give its id.
         renames: Replacements, in order, from the decoder's tensor names to the checkpoint's.
         required: Options of the publisher's code, each with the values that the decoder implements.
         absent: The publisher's defaults, for keys that a config may leave out.
@@ -24,6 +25,7 @@ class FamilyConfig(PreTrainedConfig):
     architecture: ClassVar[str]
     conventions: ClassVar[Conventions]
     end_of_turn: ClassVar[str]
+    mask_spelling: ClassVar[str] = "<|mask|>"
     renames: ClassVar[dict[str, str]] = {}
     required: ClassVar[dict[str, tuple[Any, ...]]] = {}
     absent: ClassVar[dict[str, Any]] = {}
@@ -54,7 +56,7 @@ class FamilyConfig(PreTrainedConfig):
     def vocabulary(self, tokenizer: Any) -> Vocabulary:
         added = tokenizer.get_added_vocab()
         mask_id = getattr(self, "mask_token_id", None)
-        mask_id = added.get("<|mask|>", tokenizer.mask_token_id) if mask_id is None else mask_id
+        mask_id = added.get(self.mask_spelling, tokenizer.mask_token_id) if mask_id is None else mask_id
         if mask_id is None:
             raise ValueError("Neither the model's config nor its tokenizer names a mask token.")
         stated = getattr(self, "eos_token_id", None)

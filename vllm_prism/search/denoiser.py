@@ -71,9 +71,10 @@ class Denoiser:
         reads, length = masked + draft.later_masks() if look_ahead else masked, canvas.attended(block)
         parent = draft.sequence if len(positions) < length else None
         sequence, seeds = next(self._sequences) if canvas.keeps_pages else None, []
+        num_valid = canvas.attention_start(block[0])
         for trajectory in members:
             seeds.append(trajectory.seed)
-            trajectory.draft.sequence, trajectory.draft.num_valid = sequence, block[0]
+            trajectory.draft.sequence, trajectory.draft.num_valid = sequence, num_valid
         return Row(tokens, positions, length, reads, canvas.shift, len(masked), seeds, step, sequence, parent)
 
     def _advance(

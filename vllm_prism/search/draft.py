@@ -83,7 +83,7 @@ class Draft:
 
     def later_masks(self) -> array:
         """The masks after the current block that a step can predict."""
-        return self._masks(self.block[1], self._canvas.attended(self.block))
+        return self._masks(self.block[1], self._canvas.predicted(self.block))
 
     def commit(
         self, chosen: list[int], prediction: Prediction, member: int, width: int, ending: Ending
@@ -132,7 +132,7 @@ class Draft:
         for position, token in zip(positions, prediction.each(BEST), strict=True):
             if tokens[position] == self._mask_id:
                 tokens[position] = int(token)
-        return tokens[canvas.answer_start : canvas.attended(canvas.block_at(positions[0]))]
+        return tokens[canvas.answer_start : canvas.predicted(canvas.block_at(positions[0]))]
 
     def confidence(self, length: int) -> float:
         """The geometric mean probability of the first `length` tokens of its guess."""

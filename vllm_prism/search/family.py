@@ -13,11 +13,18 @@ class Conventions:
         shift: The prediction for position i is in the output for position i - shift.
         block_causal: A position sees up to the end of its own block only, and blocks are counted
             from the prompt's first token. Otherwise it sees everything, and they start at the answer.
+        trained_block: The block of that attention, if the checkpoint fixes it. Otherwise it is the
+            request's `block_length`.
         defaults: Settings that differ from the declared defaults.
         reference: From `max_tokens` and `task`, what `preset="reference"` adds for this family.
     """
 
     shift: int = 0
     block_causal: bool = False
+    trained_block: int | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
     reference: Callable[[int, str], Mapping[str, Any]] = lambda max_tokens, task: {}
+
+    def attention_block(self, block_length: int) -> int:
+        """The length of a block of block-causal attention; 0 if attention is bidirectional."""
+        return (self.trained_block or block_length) if self.block_causal else 0

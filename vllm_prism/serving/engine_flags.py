@@ -83,7 +83,7 @@ def check_engine_args(args: EngineArgs, model_config: ModelConfig, server_flags:
     if not is_ours(model_config):
         if isinstance(args.additional_config, dict) and CONFIG_KEY in args.additional_config:
             raise ValueError(
-                "--sampler and --prism-* need a masked-diffusion model (LLaDA, Dream or LLaDA2), whose "
+                "--sampler and --prism-* need a masked-diffusion model (such as LLaDA or Dream), whose "
                 f"half-written answers PRISM scores and branches. {model_config.architecture} is not one: "
                 "an autoregressive model has no masks to fill."
             )

@@ -186,7 +186,7 @@ class Intake:
     def _room(self, settings: Settings, prompt: Sequence[int]) -> int:
         """The largest `max_tokens` with which the canvas, and the verifier's prompt, fit the context."""
         model = self.model
-        last_block = model.max_length % settings.block_length if model.conventions.block_causal else 0
+        last_block = model.max_length % (model.conventions.attention_block(settings.block_length) or 1)
         room = model.max_length - last_block - len(prompt)
         scorer = Scorer(model, settings, *model.vocabulary.split_prompt(prompt))
         return min(room, scorer.room()) if scorer.uses_model else room
