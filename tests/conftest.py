@@ -4,6 +4,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", RAY_USAGE_STATS_ENABLED="0", VLLM_HOST_IP="127.0.0.1")
@@ -13,6 +14,13 @@ settings.load_profile("seeded")
 
 GOLDEN = Path(__file__).parent / "golden"
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_collection_modifyitems(config, items):
+    """With no GPU, test_gpu_path.py runs the tests marked `triton` under its interpreter, in a new process."""
+    if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("triton")])
+        items[:] = [item for item in items if not item.get_closest_marker("triton")]
 
 
 @pytest.fixture(scope="session")
@@ -35,8 +43,6 @@ def engine():
 
         path = GOLDEN / model if (GOLDEN / model).is_dir() else model
         defaults = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 28, "use_tqdm_on_load": False}
-        # On a GPU, vLLM wants this share free at start-up, and earlier engines are still there.
-        defaults["gpu_memory_utilization"] = 0.1
         with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
             return LLM(str(path), **defaults | arguments)
 

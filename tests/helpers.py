@@ -1,7 +1,6 @@
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -10,6 +9,7 @@ from vllm_prism.engine.batch import Batch, RowStyle
 from vllm_prism.search.rows import Row
 
 GOLDEN = Path(__file__).parent / "golden"
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FAMILIES = ("llada", "dream", "llada2", "fast_dllm")
 
 
@@ -61,5 +61,5 @@ def logits_of(llm, tokens):
     batch.add(
         row, None, RowStyle(causal_block=llm.model_config.hf_config.conventions.attention_block(32)), None
     )
-    with mock.patch.object(runner, "_reduce", lambda head, hidden, draws: head(hidden)):
-        return runner.run(batch.pack(), runner._memory).cpu()
+    hidden = runner.path.hidden_states(batch.pack(), runner._memory)
+    return runner.model.compute_logits(hidden)[: len(tokens)].cpu()

@@ -81,7 +81,8 @@ def test_engine_under_random_searches_and_aborts(engine, family, requests):
 
     def checked_run(forward, memory):
         layout = forward.layout
-        written = layout.slots[layout.is_paged.repeat(layout.query_lengths) == 1]
+        places = layout.places[layout.is_paged.repeat(layout.query_lengths) == 1]
+        written = layout.page_table.take(places // 32) * 32 + places % 32
         assert len(set(written)) == len(written)
         assert all(scheduler.pool.blocks[page].ref_cnt == 1 for page in set(written // 32))
         assert all(scheduler.pool.blocks[page].block_hash is None for page in set(written // 32))

@@ -1,4 +1,4 @@
-"""Holds paged attention and logit reduction against their plain definitions, on any device."""
+"""Holds paged attention and sampling against their plain definitions, on any device."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -6,8 +6,15 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from vllm_prism.compute.attention import PagedAttention
-from vllm_prism.compute.logits import Draws, LogitReducer
+from vllm_prism.compute.attention import Attention
+from vllm_prism.compute.kernel_attention import (
+    NO_SLOT,
+    AttentionKernels,
+    KernelAttention,
+    LaunchShape,
+    Sequences,
+    plan_launch,
+)
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory, pages_for
 
 # (positions computed, positions attended). The last two rows keep no pages.
@@ -16,7 +23,7 @@ _NUM_PAGED_ROWS, _NUM_PAGES, _NUM_LAYERS = 5, 20, 2
 
 
 def attention_error(
-    build: Callable[[PageMemory, Layout], PagedAttention],
+    build: Callable[[PageMemory, Layout], Attention],
     device: torch.device,
     dtype: torch.dtype,
     causal_block: int = 0,
@@ -43,7 +50,9 @@ def attention_error(
         device=device,
     )
     # A slot that no row owns must never be read.
-    memory.keys.fill_(torch.nan), memory.values.fill_(torch.nan)
+    memory.pool[1:] = torch.nan
+    for layer in memory.layers:
+        layer[_NUM_PAGES * _NUM_LAYERS :] = torch.nan
     attention, errors = build(memory, layout), []
     for layer in range(_NUM_LAYERS):
         fresh, expected = [], []
@@ -51,50 +60,58 @@ def attention_error(
             query = torch.randn(len(own), num_heads, head_size).mul(spread).to(device, dtype)
             key, value = torch.randn(2, length, num_kv_heads, head_size).to(device, dtype)
             cached = np.arange(own[0])
-            slots = (
-                layer * _NUM_PAGES + layout.page_table[row, cached // PAGE_SIZE]
-            ) * PAGE_SIZE + cached % PAGE_SIZE
-            memory.write(torch.from_numpy(slots).to(device), key[cached], value[cached])
+            pages = layout.page_table[row, cached // PAGE_SIZE]
+            memory.pool[pages, layer, cached % PAGE_SIZE] = torch.cat([key, value], 2)[cached]
             fresh.append((query, key[own], value[own]))
             expected.append(_dense_attention(query, key, value, own, causal_block))
         query, key, value = map(torch.cat, zip(*fresh, strict=True))
-        reads = attention.reads if layer == _NUM_LAYERS - 1 else slice(None)
-        errors.append((attention(layer, query[reads], key, value) - torch.cat(expected)[reads]).abs().max())
+        attention(layer, query, key, value, output := torch.full_like(query, torch.nan))
+        errors.append((output - torch.cat(expected)).abs().max())
     return torch.stack(errors).max().item()
 
 
-def sdpa_kernel(q, k, v, out, cu_seqlens_q, seqused_k, block_table, **unused):
-    """What vLLM's `unified_attention` computes, one sequence at a time."""
+def padded_attention(kernels: AttentionKernels, memory: PageMemory, layout: Layout) -> Attention:
+    """`KernelAttention` with spare tokens, sequences and pages, as in a graph. Padding must come out as zeros."""
+    sequences, num_tokens = Sequences.of(layout), len(layout.places)
+    shape = LaunchShape(num_tokens + 5, len(sequences.key_lengths) + 9, 64, 16)
+    arrays = [
+        torch.from_numpy(array).to(memory.pool.device)
+        for array in plan_launch(memory, layout, sequences, shape)
+    ]
+
+    def attention(layer, query, key, value, output):
+        *padded, result = (torch.cat([tensor, tensor[:5]]) for tensor in (query, key, value, output))
+        KernelAttention(kernels, memory, shape, *arrays)(layer, *padded, result)
+        assert not result[num_tokens:].any()
+        output.copy_(result[:num_tokens])
+
+    return attention
+
+
+def write_stand_in(key, value, keys, values, slots, *unused):
+    """What vLLM's `reshape_and_cache_flash` does."""
+    is_written = slots != NO_SLOT
+    place = slots[is_written] // PAGE_SIZE, slots[is_written] % PAGE_SIZE
+    keys[place], values[place] = key[is_written], value[is_written]
+
+
+def attend_stand_in(q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, block_table, **unused):
+    """What `flash_attn_varlen_func` computes, one sequence at a time. It too stops at `max_seqlen_q`."""
     for (start, end), length, pages in zip(
         pairwise(cu_seqlens_q.tolist()), seqused_k.tolist(), block_table, strict=True
     ):
-        key, value = (memory[pages].flatten(0, 1)[:length] for memory in (k, v))
-        out[start:end] = _dense_attention(q[start:end], key, value, np.empty(0), causal_block=0)
+        if start < (end := min(end, start + max_seqlen_q)):
+            key, value = (memory[pages[: pages_for(length)]].flatten(0, 1)[:length] for memory in (k, v))
+            out[start:end] = _dense_attention(q[start:end], key, value, np.empty(0), causal_block=0)
 
 
-def unpack(results: np.ndarray, num_reads: int) -> tuple[np.ndarray, np.ndarray]:
-    """By read: best, top, entropy, margin and yes. By draw: its token and probability."""
-    split = 5 * num_reads
-    return results[:split].reshape(-1, 5).T, results[split:].reshape(-1, 2).T
-
-
-def reduction_error(device: torch.device, vocab_size: int, num_reads: int) -> float:
-    """The largest difference of the top probability, entropy or a draw's probability from float64's."""
-    torch.manual_seed(0)
-    logits = 4 * torch.randn(num_reads, vocab_size)
-    sampling = np.tile(np.array([[0.7], [50], [0.9], [0.01]], np.float32), num_reads)
-    draws = Draws(sampling, np.arange(num_reads), torch.rand(2, num_reads).numpy(), wants_margin=True)
-    results = LogitReducer(vocab_size, [], [1], [2], device)(torch.clone, logits.to(device), draws)
-    (_, top, entropy, _, _), (drawn, probability) = unpack(results.cpu().numpy(), num_reads)
-    exact = logits.double().softmax(1)
-    expected = exact.amax(1), torch.special.entr(exact).sum(1), exact[np.arange(num_reads), drawn.astype(int)]
-    return np.abs(np.stack([top, entropy, probability]) - torch.stack(expected).numpy()).max().item()
+STAND_IN_KERNELS = AttentionKernels("stand-ins", write_stand_in, attend_stand_in)
 
 
 def _ragged_layout(causal_block: int) -> tuple[Layout, list[np.ndarray]]:
-    pools = iter(np.random.default_rng(0).permutation(_NUM_PAGES)), iter(range(_NUM_PAGES))
+    pools = iter(np.random.default_rng(0).permutation(range(1, _NUM_PAGES))), iter(range(_NUM_PAGES))
     table = np.zeros((len(_ROWS), 3), np.int64)
-    positions, slots, visible, reads = [], [], [], []
+    positions, places, visible, reads = [], [], [], []
     for row, (count, length) in enumerate(_ROWS):
         table[row, : pages_for(length)] = [
             next(pools[row >= _NUM_PAGED_ROWS]) for _ in range(pages_for(length))
@@ -102,7 +119,7 @@ def _ragged_layout(causal_block: int) -> tuple[Layout, list[np.ndarray]]:
         own = np.arange(length - count, length)
         reads.append(sum(map(len, positions)) + np.arange(0, count, 3))
         positions.append(own)
-        slots.append(table[row, own // PAGE_SIZE] * PAGE_SIZE + own % PAGE_SIZE)
+        places.append(row * table.shape[1] * PAGE_SIZE + own)
         if causal_block:
             visible.append(np.minimum((own // causal_block + 1) * causal_block, length))
     query_lengths, key_lengths = np.array(_ROWS).T
@@ -112,10 +129,10 @@ def _ragged_layout(causal_block: int) -> tuple[Layout, list[np.ndarray]]:
         read_counts=np.array([len(own) for own in reads]),
         page_table=table,
         is_paged=np.arange(len(_ROWS)) < _NUM_PAGED_ROWS,
-        slots=np.concatenate(slots),
+        places=np.concatenate(places),
         visible=np.concatenate(visible) if causal_block else None,
         reads=np.concatenate(reads),
-        copies=np.zeros((2, 0), np.int64),
+        copies=[],
     )
     return layout, positions
 

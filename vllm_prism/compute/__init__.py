@@ -1,1 +1,1 @@
-"""Paged attention and logit reduction. They need no vLLM, and so can be tested and timed without it."""
+"""Attention over pages, and sampling. Each comes in plain torch, and as kernels for a GPU."""

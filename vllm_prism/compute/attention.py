@@ -1,127 +1,116 @@
-"""Non-causal attention over pages, planned once for a forward and run at each layer."""
+"""Attention over pages in plain torch: what a CPU runs, and what a GPU's kernels are checked against."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory, to_device
+from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory
+
+# Rows are taken together while their keys and scores fit a CPU's cache.
+_GROUP_ELEMENTS = 1 << 19
+# A long row's queries are taken a part at a time, to bound its scores.
+_MAX_SCORES = 1 << 24
 
 
-class Launch(NamedTuple):
-    """A kernel takes no mask, so each *run* of queries that see the same keys is a sequence of its own.
+class Attention(Protocol):
+    """One forward's attention. Tensors are [token, head, channel]."""
+
+    def __call__(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
+    ) -> None:
+        """Write `key` and `value` to their pages, and then attend into `output`."""
+
+
+class _Group(NamedTuple):
+    """Neighbouring rows of one shape.
 
     Attributes:
-        query_starts: Where each run starts, and then the number of queries.
-        page_tables: By layer and run, its pages.
+        tokens: Their queries among the forward's.
+        key_indexes: By row, head and position, which vector of a layer's memory is its key.
+        is_hidden: By row, query and position, whether the query can't see it; None if all see all.
     """
 
-    query_starts: torch.Tensor
-    max_query_length: int
-    key_lengths: torch.Tensor
-    page_tables: torch.Tensor
-    max_key_length: int
+    tokens: slice
+    num_rows: int
+    key_indexes: torch.Tensor
+    is_hidden: torch.Tensor | None
 
 
-class PagedAttention(ABC):
-    """One launch a layer serves all rows.
-
-    Tensors are [token, head, channel]. The last layer's queries are those of `reads` alone.
-    """
+class TorchAttention:
+    """Gathers each group's keys and values, and multiplies. On a CPU that is twice as fast as SDPA."""
 
     def __init__(self, memory: PageMemory, layout: Layout) -> None:
         self._memory = memory
-        self._layout = layout
-        self._device = device = memory.keys.device
-        self.reads = to_device(layout.reads, device)
-        self._copies = to_device(layout.copies, device) if layout.copies.size else None
-        self._first_pages = memory.first_pages(layout.is_paged)
-        if layout.visible is None:
-            keys = self._keys(slice(None), layout.key_lengths)
-            self._launches = [
-                self._launch(counts, keys) for counts in (layout.query_lengths, layout.read_counts)
-            ]
-        else:
-            rows = np.arange(len(layout.key_lengths)).repeat(layout.query_lengths)
-            found = (
-                _find_runs(rows[queries], layout.visible[queries]) for queries in (slice(None), layout.reads)
-            )
-            self._launches = [self._launch(counts, self._keys(*run)) for counts, *run in found]
-
-    def _keys(
-        self, rows: np.ndarray | slice, key_lengths: np.ndarray
-    ) -> tuple[torch.Tensor, torch.Tensor, int]:
-        tables = self._layout.page_table[rows] + self._first_pages[:, rows, None]
-        return self._indexes(key_lengths), self._indexes(tables), max(key_lengths.tolist())
-
-    def _launch(self, counts: np.ndarray, keys: tuple[torch.Tensor, torch.Tensor, int]) -> Launch:
-        lengths = counts.tolist()
-        return Launch(self._indexes(list(accumulate(lengths, initial=0))), max(lengths), *keys)
-
-    def _indexes(self, values: np.ndarray | list[int]) -> torch.Tensor:
-        return to_device(np.array(values, np.int32, order="C"), self._device)
+        self._device = memory.pool.device
+        table, slots = memory.locate(layout)
+        self._slots = torch.from_numpy(slots).to(self._device)
+        self._groups = list(self._find_groups(layout, table))
 
     def __call__(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
-    ) -> torch.Tensor:
-        if self._copies is not None:
-            self._memory.copy(layer, self._copies)
-        self._write(layer, key, value)
-        output = query.new_empty(query.shape)
-        self._attend(self._launches[layer == self._memory.num_layers - 1], layer, query, output)
-        return output
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
+    ) -> None:
+        memory = self._memory.layers[layer]
+        num_heads, head_size = key.shape[1:]
+        memory.flatten(0, 1).index_put_((self._slots,), torch.cat([key, value], 2))
+        key_vectors = memory.view(-1, head_size)
+        value_vectors = key_vectors[1:]
+        for tokens, num_rows, key_indexes, is_hidden in self._groups:
+            batched = (num_rows * num_heads, -1, head_size)
+            keys = key_vectors.index_select(0, key_indexes).view(batched)
+            values = value_vectors.index_select(0, key_indexes).view(batched)
+            # [row, key head, query, query head of that key head, channel]
+            shape = (num_rows, -1, num_heads, query.shape[1] // num_heads, head_size)
+            queries, outputs = (
+                query[tokens].view(shape).transpose(1, 2),
+                output[tokens].view(shape).transpose(1, 2),
+            )
+            size = max(1, _MAX_SCORES // (len(key_indexes) * shape[3]))
+            if queries.shape[2] <= size:
+                outputs.copy_(_attend(queries, keys, values, is_hidden))
+                continue
+            for start in range(0, queries.shape[2], size):
+                part = slice(start, start + size)
+                own_mask = None if is_hidden is None else is_hidden[:, part]
+                outputs[:, :, part] = _attend(queries[:, :, part], keys, values, own_mask)
 
-    @abstractmethod
-    def _write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None: ...
-
-    @abstractmethod
-    def _attend(self, launch: Launch, layer: int, query: torch.Tensor, output: torch.Tensor) -> None: ...
-
-
-class KernelAttention(PagedAttention):
-    """Through a kernel with the signature of vLLM's `unified_attention`."""
-
-    def __init__(self, memory: PageMemory, layout: Layout, kernel: Callable[..., None]) -> None:
-        super().__init__(memory, layout)
-        self._kernel = kernel
-        first_slots, counts, slots = (
-            to_device(array, self._device)
-            for array in (self._first_pages * PAGE_SIZE, layout.query_lengths, layout.slots)
-        )
-        self._slots = first_slots.repeat_interleave(counts, dim=1, output_size=len(slots)) + slots
-
-    def _write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
-        self._memory.write(self._slots[layer], key, value)
-
-    def _attend(self, launch: Launch, layer: int, query: torch.Tensor, output: torch.Tensor) -> None:
-        self._kernel(
-            q=query,
-            k=self._memory.keys,
-            v=self._memory.values,
-            out=output,
-            cu_seqlens_q=launch.query_starts,
-            max_seqlen_q=launch.max_query_length,
-            seqused_k=launch.key_lengths,
-            max_seqlen_k=launch.max_key_length,
-            softmax_scale=query.shape[-1] ** -0.5,
-            causal=False,
-            window_size=(-1, -1),
-            block_table=launch.page_tables[layer],
-            softcap=0,
-            q_descale=None,
-            k_descale=None,
-            v_descale=None,
-        )
+    def _find_groups(self, layout: Layout, table: np.ndarray) -> Iterator[_Group]:
+        _, _, num_heads, head_size = self._memory.keys[0].shape
+        slots = (table[:, :, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).reshape(len(table), 1, -1)
+        key_indexes = 2 * num_heads * slots + 2 * np.arange(num_heads)[:, None]
+        shapes = zip(layout.query_lengths.tolist(), layout.key_lengths.tolist(), strict=True)
+        row = token = 0
+        for (num_queries, num_keys), alike in groupby(shapes):
+            end = row + len(list(alike))
+            size = max(1, _GROUP_ELEMENTS // (num_heads * num_keys * (2 * head_size + num_queries)))
+            while num_rows := min(size, end - row):
+                tokens = slice(token, token + num_rows * num_queries)
+                indexes = torch.from_numpy(key_indexes[row : row + num_rows, :, :num_keys].ravel())
+                is_hidden = None
+                if layout.visible is not None and layout.visible[tokens].min() < num_keys:
+                    visible = torch.from_numpy(layout.visible[tokens]).to(self._device)
+                    is_hidden = torch.arange(num_keys, device=self._device) >= visible.view(num_rows, -1, 1)
+                yield _Group(tokens, num_rows, indexes.to(self._device), is_hidden)
+                row, token = row + num_rows, tokens.stop
 
 
-def _find_runs(rows: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """From each query's row and how many keys it sees: each run's length, row and number of keys."""
-    is_last = np.ones(len(rows), bool)
-    is_last[:-1] = (rows[1:] != rows[:-1]) | (visible[1:] != visible[:-1])
-    (lasts,) = is_last.nonzero()
-    counts = lasts + 1
-    counts[1:] -= lasts[:-1] + 1
-    return counts, rows[lasts], visible[lasts]
+def _attend(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, is_hidden: torch.Tensor | None
+) -> torch.Tensor:
+    flat = queries.reshape(len(keys), -1, keys.shape[2])
+    scale = keys.shape[2] ** -0.5
+
+    def scores_less(offset: torch.Tensor) -> torch.Tensor:
+        scores = torch.baddbmm(offset, flat, keys.mT, beta=-1, alpha=scale)
+        if is_hidden is not None:
+            scores.view(*queries.shape[:4], -1).masked_fill_(is_hidden[:, None, :, None], -torch.inf)
+        return scores
+
+    scores = scores_less(flat.new_zeros(()))
+    if scores.dtype != torch.float32:
+        # Sixteen bits round a large score too coarsely. A product sums in float32, so it is taken again less
+        # each query's best score, which leaves the scores that matter near zero, where they are precise.
+        scores = scores_less(scores.amax(2, keepdim=True))
+    return torch.bmm(scores.softmax(2), values).view(queries.shape)

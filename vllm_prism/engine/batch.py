@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from vllm_prism.compute.logits import Draws
+from vllm_prism.compute.sampler import Draws
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, pages_for
 from vllm_prism.engine.messages import Forward, PrismRunnerOutput
 from vllm_prism.search.canvas import Canvas
@@ -137,12 +137,12 @@ class Batch(Generic[_Owner]):
             read_counts=columns.reads,
             page_table=page_table,
             is_paged=columns.is_paged,
-            slots=page_table.take(places // PAGE_SIZE) * PAGE_SIZE + (places & PAGE_SIZE - 1),
+            places=places,
             visible=visible,
             reads=(token_bases + positions).searchsorted(
                 (bases - columns.shift).repeat(columns.reads) + self._reads
             ),
-            copies=np.array(self.copies, np.int64).reshape(-1, 2).T.copy(),
+            copies=self.copies,
         )
 
     def _draws(self, style: np.ndarray, read_positions: np.ndarray) -> Draws:
@@ -154,7 +154,10 @@ class Batch(Generic[_Owner]):
         seeds = np.frombuffer(self._seeds, np.uint64)[_starts(columns.seeds)[row_of] + member]
         uniforms = token_uniforms(seeds, columns.step[row_of], read_positions[read])
         wants_margin = any(own.wants_margin for own in self._styles)
-        return Draws(style[:4].repeat(columns.reads, axis=1), read, uniforms, wants_margin)
+        starts = read.searchsorted(np.arange(len(read_positions) + 1))
+        # Only a verifier's row draws nothing.
+        wants_verdict = not counts.all()
+        return Draws(style[:4].repeat(columns.reads, axis=1), starts, uniforms, wants_margin, wants_verdict)
 
     def unpack(self, output: PrismRunnerOutput) -> Iterator[tuple[_Owner, Prediction | None]]:
         """Each row's owner and prediction; None if the model's output for it was not finite.

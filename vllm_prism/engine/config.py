@@ -7,6 +7,8 @@ from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdate
 from vllm.platforms import current_platform
 
 from vllm_prism.compute.pages import PAGE_SIZE, pages_for
+from vllm_prism.engine.compilation import configure_compilation
+from vllm_prism.engine.cpu.notice import warn_of_fallback
 from vllm_prism.engine.deployment import read_levels
 from vllm_prism.models import FAMILIES, FamilyConfig
 
@@ -32,7 +34,6 @@ class PrismEngineConfig(VerifyAndUpdateConfig):
     def verify_and_update_model_config(model_config: ModelConfig) -> None:
         if model_config.original_max_model_len in (None, -1):
             model_config.max_model_len = min(model_config.max_model_len, DEFAULT_MAX_MODEL_LEN)
-        model_config.enforce_eager = True
 
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
@@ -41,8 +42,6 @@ class PrismEngineConfig(VerifyAndUpdateConfig):
             vllm_config.cache_config,
             vllm_config.scheduler_config,
         )
-        if model.quantization:
-            raise ValueError(f"quantization ({model.quantization}) is not supported by vllm-prism.")
         if model.is_moe and vllm_config.parallel_config.data_parallel_size > 1:
             raise ValueError(
                 "data_parallel_size above 1 is not supported by vllm-prism for a mixture of experts."
@@ -51,6 +50,9 @@ class PrismEngineConfig(VerifyAndUpdateConfig):
             worker = "vllm_prism.engine.worker.PrismWorker"
         elif current_platform.device_type == "cpu":
             worker = "vllm_prism.engine.cpu.worker.PrismCpuWorker"
+            if model.quantization:
+                raise ValueError(f"quantization ({model.quantization}) needs a GPU, and none was found.")
+            warn_of_fallback(model)
         else:
             raise ValueError(f"vllm-prism runs on CUDA or CPU, not on {current_platform.device_type}.")
         read_levels(vllm_config)
@@ -64,3 +66,4 @@ class PrismEngineConfig(VerifyAndUpdateConfig):
         cache.enable_extensible_kv_cache = False
         # Where every position sees every other, a prefix's keys depend on what follows it.
         cache.enable_prefix_caching &= model.hf_config.conventions.block_causal
+        configure_compilation(vllm_config)

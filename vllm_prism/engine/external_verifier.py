@@ -1,11 +1,24 @@
 """A causal language model from transformers, asked for Yes or No."""
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM
 from vllm.config import VllmConfig
 
-from vllm_prism.compute.logits import yes_probability
+from vllm_prism.compute.verdict import yes_probability
 from vllm_prism.search.scorer import Model
+
+
+class _Float32Rows(nn.Module):
+    """Some rows of an output head. The model goes on to scale or cap their logits as it would all."""
+
+    def __init__(self, head: nn.Linear, ids: list[int]) -> None:
+        super().__init__()
+        self.weight = head.weight.detach()[ids].float()
+        self.bias = None if head.bias is None else head.bias.detach()[ids].float()
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(hidden.float(), self.weight, self.bias)
 
 
 class ExternalVerifier:
@@ -19,9 +32,9 @@ class ExternalVerifier:
         self._max_length = description.max_length
         self._token_budget = vllm_config.scheduler_config.max_num_batched_tokens
         vocabulary = description.vocabulary
-        self._yes, self._no = (
-            torch.tensor(ids, device=device) for ids in (vocabulary.yes_ids, vocabulary.no_ids)
-        )
+        self._num_yes = len(vocabulary.yes_ids)
+        ids = [*vocabulary.yes_ids, *vocabulary.no_ids]
+        model.set_output_embeddings(_Float32Rows(model.get_output_embeddings(), ids))
 
     def score(self, prompts: list[list[int]]) -> list[float]:
         """Longest first, in batches that fit the token budget with their padding."""
@@ -50,4 +63,4 @@ class ExternalVerifier:
             logits_to_keep=1,
             use_cache=False,
         )
-        return yes_probability(output.logits[:, -1], self._yes, self._no)
+        return yes_probability(output.logits[:, -1], self._num_yes)

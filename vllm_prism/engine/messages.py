@@ -6,7 +6,7 @@ import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_prism.compute.logits import Draws
+from vllm_prism.compute.sampler import Draws
 from vllm_prism.compute.pages import Layout
 
 # In `SamplingParams.extra_args`: the settings and notes that the front end resolved.
@@ -35,7 +35,7 @@ class PrismSchedulerOutput(SchedulerOutput):
 
 @dataclass
 class PrismRunnerOutput(ModelRunnerOutput):
-    """`results` is what `LogitReducer` made of the forward."""
+    """`results` is what the `Sampler` made of the forward."""
 
     results: np.ndarray | None = None
     external_scores: list[float] = field(default_factory=list)

@@ -1,33 +1,48 @@
 """Runs a step's rows through the model. It keeps no request state."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.forward_context import set_forward_context
+from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
+from vllm.logger import init_logger
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.utils.mem_utils import DeviceMemoryProfiler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 
-from vllm_prism.compute.attention import KernelAttention, PagedAttention
-from vllm_prism.compute.logits import LogitReducer
-from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory, pages_for, to_device
+from vllm_prism.compute.kernel_attention import select_kernels
+from vllm_prism.compute.pages import PAGE_SIZE, PageMemory, pages_for
+from vllm_prism.compute.sampler import TorchSampler
+from vllm_prism.compute.sampler_kernel import KernelSampler
+from vllm_prism.compute.verdict import VerdictHead
 from vllm_prism.engine.batch import Batch, RowStyle
+from vllm_prism.engine.compilation import MAX_GRAPH_TOKENS, padded_sizes
 from vllm_prism.engine.deployment import describe_model, operator_options
 from vllm_prism.engine.external_verifier import ExternalVerifier
 from vllm_prism.engine.messages import Forward, PrismRunnerOutput, PrismSchedulerOutput
-from vllm_prism.search.rows import YES, Prediction, Row
+from vllm_prism.engine.paths import ExecutionPath, KernelPath, TorchPath
+from vllm_prism.engine.probe import PathsDiffer, compare_paths
+from vllm_prism.engine.synthetic import largest_forward, masks_forward
+from vllm_prism.search.rows import NUM_STATISTICS, YES, Prediction, Row
 
-_PROFILED_WIDTH = 16
+logger = init_logger(f"vllm.{__name__}")
 
 
 class PrismModelRunner:
+    """The model, its pages and the path that runs them.
+
+    Attributes:
+        path: What forwards run on: the fastest that this device has, or `plain_path` if that failed at start-up.
+    """
+
     # vLLM's worker reads these of any runner.
     is_pooling_model = False
     intermediate_tensors = pp_handler = None
+    path: ExecutionPath
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         self.vllm_config = vllm_config
@@ -36,22 +51,38 @@ class PrismModelRunner:
         self._description = describe_model(vllm_config)
         self._num_kv_heads = model_config.get_num_kv_heads(vllm_config.parallel_config)
         self._dtype = cast(torch.dtype, model_config.dtype)
+        self._budget = vllm_config.scheduler_config.max_num_batched_tokens
+        self._is_warm = False
+        self._jit_kernels = JitWarmupRegistry(vllm_config)
         self._verifier: ExternalVerifier | None = None
+        self._verdict_head: VerdictHead | None = None
         self._memory: PageMemory | None = None
 
     def load_model(self, *, weights_allocation_context: AbstractContextManager[Any], **unused: Any) -> None:
         config, vocabulary = self.vllm_config, self._description.vocabulary
         with weights_allocation_context, DeviceMemoryProfiler(self.device) as profiler:
-            self.model = get_model_loader(config.load_config).load_model(config, self._model_config)
+            with self._jit_kernels.activate():
+                self.model: Any = get_model_loader(config.load_config).load_model(config, self._model_config)
             # The engine reads only the first rank's output.
             name, external = operator_options(config).verifier_model, self._description.external
             if name and external and get_tensor_model_parallel_rank() == 0:
                 self._verifier = ExternalVerifier(name, external, config, self.device)
         self.model_memory_usage = profiler.consumed_memory
+        # A vocabulary without Yes or No still denoises; requests to verify with it are refused.
+        if vocabulary.yes_ids and vocabulary.no_ids:
+            identity = torch.eye(self._model_config.get_hidden_size(), dtype=self._dtype, device=self.device)
+            with torch.inference_mode():
+                self._verdict_head = VerdictHead(
+                    self.model.compute_logits, identity, vocabulary.yes_ids, vocabulary.no_ids
+                )
         size = self._model_config.get_vocab_size()
-        self._reduce = LogitReducer(
-            size, vocabulary.undrawable_ids(size), vocabulary.yes_ids, vocabulary.no_ids, self.device
-        )
+        sampler = TorchSampler(size, undrawable_ids := vocabulary.undrawable_ids(size), self.device)
+        self.path = self.plain_path = TorchPath(config, self.model, sampler, is_compiled=False)
+        if self.device.type != "cpu":
+            fused = KernelSampler(size, undrawable_ids, self.device)
+            self.path = KernelPath(config, self.model, fused, select_kernels(config), self.device)
+        elif config.compilation_config.mode:
+            self.path = TorchPath(config, self.model, sampler)
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         config = self._model_config
@@ -91,31 +122,92 @@ class PrismModelRunner:
         return output
 
     def run(self, forward: Forward, memory: PageMemory) -> torch.Tensor:
-        tokens, positions = (to_device(ids, self.device) for ids in (forward.tokens, forward.positions))
-        with set_forward_context(None, self.vllm_config, num_tokens=len(tokens)):
-            hidden = self.model(tokens, positions, self._attention(memory, forward.layout))
-        return self._reduce(self.model.compute_logits, hidden, forward.draws)
+        return self._run_on(self.path, forward, memory)
+
+    def _run_on(self, path: ExecutionPath, forward: Forward, memory: PageMemory) -> torch.Tensor:
+        hidden = path.hidden_states(forward, memory)
+        results = path.sampler(self.model.compute_logits, hidden, forward.draws)
+        if forward.draws.wants_verdict and self._verdict_head is not None:
+            num_reads = len(forward.layout.reads)
+            results[YES : num_reads * NUM_STATISTICS : NUM_STATISTICS] = self._verdict_head(hidden)[
+                :num_reads
+            ]
+        return results
 
     @torch.inference_mode()
     def profile_run(self, **unused: Any) -> None:
-        """The step that needs most memory: a full budget, every position read and drawn with all filters."""
-        budget = self.vllm_config.scheduler_config.max_num_batched_tokens
-        self.dummy_run(budget)
+        """The step that needs most memory, on each path that may come to serve. This also compiles the model."""
+        self._try_fast_path(lambda: self.dummy_run(self._budget))
+        # A stated size of the KV cache needs no measuring.
+        if not self.vllm_config.cache_config.kv_cache_memory_bytes:
+            self.dummy_run(self._budget, self.plain_path)
         if self._verifier is not None:
             self._verifier.profile_run()
 
-    def dummy_run(self, num_tokens: int) -> None:
-        """Run `num_tokens` masks in scratch space. The pool's pages are left alone."""
-        description, rows = self._description, []
-        longest = description.max_length // PAGE_SIZE * PAGE_SIZE or description.max_length
-        for start in range(0, num_tokens, longest):
-            row = Row.whole([description.vocabulary.mask_id] * min(longest, num_tokens - start), read=0)
-            row.reads, row.num_drawn, row.seeds = row.positions, row.length, range(_PROFILED_WIDTH)
-            rows.append(row)
-        style = RowStyle(
-            top_k=2, top_p=0.5, min_p=0.1, wants_margin=True, causal_block=self._causal(PAGE_SIZE)
+    @torch.inference_mode()
+    def profile_cudagraph_memory(self) -> int:
+        """Capture the graphs, and see what they take. Only the full ones hold pages, and are captured again."""
+        torch.accelerator.empty_cache()
+        before, _ = torch.accelerator.get_memory_info()
+        self._try_fast_path(self._warm_up_and_capture)
+        torch.accelerator.empty_cache()
+        return max(0, before - torch.accelerator.get_memory_info()[0])
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Leave nothing to compile or capture while requests wait, and check the result."""
+        self._try_fast_path(self._warm_up_and_capture)
+        self._try_fast_path(self._probe)
+        self.dummy_run(PAGE_SIZE)
+
+    def dummy_run(self, num_tokens: int, path: ExecutionPath | None = None) -> None:
+        """Run `num_tokens` tokens in scratch space. The pool's pages are left alone."""
+        forward = largest_forward(self._description, num_tokens)
+        self._run_on(path or self.path, forward, self._memory or self._allocate(num_pages=1)).cpu()
+
+    def _warm_up_and_capture(self) -> None:
+        if not isinstance(self.path, KernelPath):
+            return
+        memory = self._memory or self._allocate(num_pages=1)
+        if self.vllm_config.kernel_config.enable_jit_warmup and not self._is_warm:
+            self._jit_kernels.warmup()
+            # Between them, these sizes launch each variant of each kernel.
+            for size in padded_sizes(min(self._budget, MAX_GRAPH_TOKENS)):
+                self.run(masks_forward(self._description, size), memory).cpu()
+            self._is_warm = True
+        self.path.capture(masks_forward(self._description, 1), memory)
+
+    def _probe(self) -> None:
+        assert self._memory is not None
+        compare_paths(
+            self.path,
+            self.plain_path,
+            self.vllm_config,
+            self._description,
+            self._memory,
+            self.model.compute_logits,
         )
-        self._run_in_scratch(rows, style)
+
+    def _try_fast_path(self, work: Callable[[], None]) -> None:
+        """If `work` fails on any rank, all go on with the plain path."""
+        if self.path is self.plain_path:
+            return
+        has_failed = torch.zeros(1, device="cpu")
+        try:
+            work()
+        except Exception as error:
+            has_failed += 1
+            logger.warning(
+                "The fast path failed its start-up check, so this engine serves with the plain one, which is "
+                "several times slower. --enforce-eager or --attention-backend TRITON_ATTN may avoid the "
+                "fault, which was: %s",
+                error,
+                exc_info=not isinstance(error, PathsDiffer),
+            )
+        if get_tp_group().world_size > 1:
+            torch.distributed.all_reduce(has_failed, group=get_tp_group().cpu_group)
+        if has_failed:
+            self.path = self.plain_path
 
     @torch.inference_mode()
     def verify(
@@ -125,18 +217,17 @@ class PrismModelRunner:
         if external and self._verifier is None:
             return []
         rows = [Row.whole(tokens, read, external) for tokens, read in prompts]
-        predictions = self._run_in_scratch(rows, RowStyle(causal_block=self._causal(block_length)))
+        causal_block = self._description.conventions.attention_block(block_length)
+        predictions = self._run_in_scratch(rows, RowStyle(causal_block=causal_block))
         return [None if prediction is None else prediction.statistics[YES] for prediction in predictions]
-
-    def _causal(self, block_length: int) -> int:
-        return self._description.conventions.attention_block(block_length)
 
     def _run_in_scratch(self, rows: list[Row], style: RowStyle) -> list[Prediction | None]:
         """Rows that belong to no search, in as many forwards as the token budget calls for."""
-        memory = self._memory or self._allocate(num_pages=0)
+        memory = self._memory
+        assert memory is not None
         predictions: dict[int, Prediction | None] = {}
         while len(predictions) < len(rows):
-            batch = Batch[int](self.vllm_config.scheduler_config.max_num_batched_tokens)
+            batch = Batch[int](self._budget)
             for index in range(len(predictions), len(rows)):
                 if not batch.reserve(rows[index]):
                     break
@@ -144,20 +235,11 @@ class PrismModelRunner:
             predictions.update(batch.unpack(self._execute(batch.pack(), batch.external_prompts(), memory)))
         return [predictions[index] for index in range(len(rows))]
 
-    def _attention(self, memory: PageMemory, layout: Layout) -> PagedAttention:
-        if self.device.type == "cpu":
-            from vllm_prism.compute.cpu.attention import CpuAttention
-
-            return CpuAttention(memory, layout)
-        from vllm.v1.attention.ops.triton_unified_attention import unified_attention
-
-        return KernelAttention(memory, layout, unified_attention)
-
     def _allocate(self, num_pages: int) -> PageMemory:
         return PageMemory(
             num_layers=self._model_config.hf_config.num_hidden_layers,
             num_pages=num_pages,
-            num_scratch_pages=pages_for(self.vllm_config.scheduler_config.max_num_batched_tokens),
+            num_scratch_pages=pages_for(self._budget),
             num_heads=self._num_kv_heads,
             head_size=self._model_config.get_head_size(),
             dtype=self._dtype,
@@ -170,11 +252,9 @@ class PrismModelRunner:
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
 
-    def profile_cudagraph_memory(self) -> int:
-        return 0
-
     def shutdown(self) -> None:
         self._memory = self._verifier = None
+        vars(self).pop("path", None)
 
     # The worker calls these too, but there is no draft model, encoder, or table sized by the context.
     def get_draft_model(self) -> None: ...

@@ -73,10 +73,15 @@ class SequenceGroup:
         assert row.sequence is not None
         pool, table = self._pool, self.tables[row.sequence]
         first, last = row.positions[0] - self._first_paged, row.positions[-1] - self._first_paged
+        has_no_gaps = last - first + 1 == len(row.positions)
         for index in range(max(first, 0) // PAGE_SIZE, min(last // PAGE_SIZE + 1, len(table))):
             if (shared := pool.blocks[table[index]]).ref_cnt > 1:
                 table[index] = pool.get_new_blocks(1)[0].block_id
-                copies.append((shared.block_id, table[index]))
+                is_overwritten = (
+                    has_no_gaps and first <= index * PAGE_SIZE and (index + 1) * PAGE_SIZE <= last + 1
+                )
+                if not is_overwritten:
+                    copies.append((shared.block_id, table[index]))
                 pool.free_blocks([shared])
         needed = pages_for(row.length)
         if needed > len(table):

@@ -1,5 +1,6 @@
 """vLLM's GPU worker around our runner. Device set-up and memory sizing are inherited."""
 
+import gc
 import os
 
 import torch
@@ -7,12 +8,43 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_prism.compute.pages import PAGE_SIZE
+from vllm_prism.compute.pages import PAGE_SIZE, pages_for
+from vllm_prism.engine.batch import MAX_ROWS
 from vllm_prism.engine.runner import PrismModelRunner
+
+# The scheduler keeps an object for each page, which a tiny model would have millions of.
+_MAX_PAGES = 1 << 16
+# What is left of a card that others are using too.
+_HEADROOM_BYTES = 1 << 30
 
 
 class PrismWorker(Worker):
     model_runner: PrismModelRunner  # type: ignore[assignment]
+
+    def init_device(self) -> None:
+        """Unless the operator stated a share of the card, take vLLM's default one or as much of it as is free."""
+        config = self.cache_config
+        if config.gpu_memory_utilization is not None:
+            return super().init_device()
+        # vLLM refuses to start unless the whole share is free, and measures that as it sets the device up.
+        config.gpu_memory_utilization = 0
+        super().init_device()
+        config.gpu_memory_utilization = None
+        share = int(config.resolved_gpu_memory_utilization * self.init_snapshot.total_memory)
+        self.requested_memory = min(share, self.init_snapshot.free_memory - _HEADROOM_BYTES)
+
+    def determine_available_memory(self) -> int:
+        available, config = super().determine_available_memory(), self.cache_config
+        if config.kv_cache_memory_bytes or config.gpu_memory_utilization:
+            return available
+        return min(available, self.useful_cache_bytes())
+
+    def useful_cache_bytes(self) -> int:
+        """Room for twice the rows that a step can hold, each as long as the context."""
+        num_pages = min(2 * MAX_ROWS * pages_for(self.model_config.max_model_len), _MAX_PAGES)
+        return num_pages * sum(
+            layer.spec.page_size_bytes for layer in self.get_kv_cache_layer_configs().values()
+        )
 
     def _make_model_runner(self) -> PrismModelRunner:  # type: ignore[override]
         assert self.device is not None
@@ -21,13 +53,14 @@ class PrismWorker(Worker):
         return PrismModelRunner(self.vllm_config, self.device)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        return ["LBNHC"]
+        return ["BLNHC"]
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        # Nothing is compiled or captured, but Triton builds its kernels on first use.
-        self.execute_dummy_batch()
+        self.model_runner.warm_up()
+        self._maybe_activate_jit_monitor()
+        gc.unfreeze()
         freeze_gc_heap()
-        return CompilationTimes(language_model=0.0, encoder=0.0)
+        return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)
 
     @torch.inference_mode()
     def execute_dummy_batch(self) -> None:

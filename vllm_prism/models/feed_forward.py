@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, GateLinear
+from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.models.llama import LlamaMLP
 
 
 class MixtureOfExperts(nn.Module):
     """Sigmoid routing among the best groups of experts, beside experts that every token uses."""
 
-    def __init__(self, config: Any, prefix: str) -> None:
+    def __init__(self, config: Any, quant_config: QuantizationConfig | None, prefix: str) -> None:
         super().__init__()
         self.gate = GateLinear(
             config.hidden_size,
@@ -25,7 +26,12 @@ class MixtureOfExperts(nn.Module):
         if config.num_shared_experts:
             width = config.moe_intermediate_size * config.num_shared_experts
             self.shared_experts = LlamaMLP(
-                config.hidden_size, width, "silu", prefix=f"{prefix}.shared_experts", reduce_results=False
+                config.hidden_size,
+                width,
+                "silu",
+                quant_config,
+                prefix=f"{prefix}.shared_experts",
+                reduce_results=False,
             )
         self.experts = FusedMoEFactory(
             shared_experts=self.shared_experts,
@@ -41,6 +47,7 @@ class MixtureOfExperts(nn.Module):
             e_score_correction_bias=self.gate.expert_bias,
             routed_scaling_factor=config.routed_scaling_factor,
             router_logits_dtype=torch.float32,
+            quant_config=quant_config,
             prefix=f"{prefix}.experts",
         )
 
@@ -49,7 +56,9 @@ class MixtureOfExperts(nn.Module):
         return self.experts(hidden_states=hidden, router_logits=router_logits)
 
 
-def feed_forward(config: Any, layer: int, prefix: str) -> nn.Module:
+def feed_forward(config: Any, layer: int, quant_config: QuantizationConfig | None) -> nn.Module:
+    # LLaDA's checkpoints have no name for this module: its projections are the block's own.
+    prefix = config.published_name(f"model.layers.{layer}.mlp.").removesuffix(".")
     if getattr(config, "num_experts", None) and layer >= config.first_k_dense_replace:
-        return MixtureOfExperts(config, prefix)
-    return LlamaMLP(config.hidden_size, config.intermediate_size, "silu", prefix=prefix)
+        return MixtureOfExperts(config, quant_config, prefix)
+    return LlamaMLP(config.hidden_size, config.intermediate_size, "silu", quant_config, prefix=prefix)

@@ -21,27 +21,58 @@ _STACKED = WeightsMapper(
         ".shared_experts.up_proj": (".shared_experts.gate_up_proj", 1),
     }
 )
-_EXPERT_PARTS = {"w13_weight": ("gate_proj", "up_proj"), "w2_weight": ("down_proj",)}
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+# By the start of a parameter's name, the projections of each expert that it stacks.
+_EXPERT_PARTS = {"w13": ("gate_proj", "up_proj"), "w2": ("down_proj",)}
+# What quantizers write and no layer reads: the order of GPTQ's columns, which vLLM has made sure is the
+# plain one, and the scales of a quantized KV cache, which ours is not.
+_UNREAD = ("inv_freq", ".g_idx", ".q_scale", ".k_scale", ".v_scale")
 _NAMES_SHOWN = 5
+
+
+def packed_modules(config: Any) -> dict[str, list[str]]:
+    """For a quantization config: each fused module, with the checkpoint's names for its parts."""
+    homes = {"qkv_proj": "self_attn", "gate_up_proj": "mlp"}
+    return {
+        fused: [config.published_name(f"{homes[fused]}.{part}").rpartition(".")[2] for part in parts]
+        for fused, parts in _FUSED.items()
+    }
 
 
 def checkpoint_names(model: nn.Module, config: Any) -> dict[str, str]:
     """Each tensor that a checkpoint must hold, with the decoder's name for it."""
-    parts = (own for parameter, _ in model.named_parameters() for own in _parts(parameter, config))
-    return {config.published_name(own): own for own in parts}
+    return {
+        config.published_name(own): own
+        for name, parameter in model.named_parameters()
+        if not _is_placeholder(name, parameter)
+        for own in _parts(name, config)
+    }
 
 
 def load_checkpoint(model: nn.Module, config: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
     expected = checkpoint_names(model, config)
     missing = dict.fromkeys(expected)
+    placeholders = {
+        config.published_name(own)
+        for name, parameter in model.named_parameters()
+        if not parameter.numel()
+        for own in _parts(name, config)
+    }
 
     def renamed() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
             if name in expected:
                 missing.pop(name, None)
                 yield expected[name], tensor
+            elif name in placeholders or name.endswith(_UNREAD):
+                continue
+            # AutoGPTQ writes a bias of zeros for a layer that has none.
+            elif (
+                name.endswith(".bias") and name.replace(".bias", ".qweight") in expected and not tensor.any()
+            ):
+                continue
             # vLLM reads every safetensors file in a folder, so tensors outside the network can turn up.
-            elif name.startswith("model.") and not name.endswith("inv_freq"):
+            elif name.startswith("model."):
                 raise ValueError(
                     f"The checkpoint holds {name}, which this {config.architecture} has no place for."
                 )
@@ -53,16 +84,21 @@ def load_checkpoint(model: nn.Module, config: Any, weights: Iterable[tuple[str, 
     return loaded
 
 
+def _is_placeholder(name: str, parameter: torch.Tensor) -> bool:
+    """Some quantized experts declare parameters that they drop unless a checkpoint fills them."""
+    return not parameter.numel() or name.endswith(("w13_bias", "w2_bias"))
+
+
 def _parts(parameter: str, config: Any) -> list[str]:
     """The separately stored tensors that one of the decoder's fused parameters is made of."""
     module, _, leaf = parameter.rpartition(".")
-    if leaf in _EXPERT_PARTS:
+    stack, _, kind = leaf.partition("_")
+    if stack in _EXPERT_PARTS:
         experts = module.removesuffix(".routed_experts")
         return [
-            f"{experts}.{e}.{part}.weight" for e in range(config.num_experts) for part in _EXPERT_PARTS[leaf]
+            f"{experts}.{e}.{part}.{kind}" for e in range(config.num_experts) for part in _EXPERT_PARTS[stack]
         ]
-    if "gate_up_proj" in module:
-        return [parameter.replace("gate_up_proj", part) for part in ("gate_proj", "up_proj")]
-    if "qkv_proj" in module and not config.stores_fused_qkv:
-        return [parameter.replace("qkv_proj", part) for part in ("q_proj", "k_proj", "v_proj")]
-    return [parameter]
+    fused = module.rpartition(".")[2]
+    if fused not in _FUSED or (fused == "qkv_proj" and config.stores_fused_qkv):
+        return [parameter]
+    return [parameter.replace(fused, part) for part in _FUSED[fused]]

@@ -22,7 +22,7 @@ UNSUPPORTED = {
     "this kind of parallelism": "(pipeline|.*_context)_parallel_size|(dcp|cp|pp|dbo|eplb|elastic_ep)_.*"
     "|enable_(expert_parallel|ep_weight_filter|elastic_ep|eplb|dbo|hc_sp|batch_sharded_sampling)"
     "|ubatch_size|expert_placement_strategy",
-    "quantization": ".*quantization.*|kv_cache_dtype.*",
+    "a quantized KV cache": "kv_cache_dtype.*",
     "moving the KV cache": "(kv|ec)_(transfer|events|manager)_config|kv_offloading_.*|kv_sharing_fast_prefill"
     "|max_.*_kv_loads.*|enable_extensible_kv_cache",
     "tuning the prefix cache": "prefix_match_unit|prefix_cache_retention_interval",
@@ -35,12 +35,11 @@ UNSUPPORTED = {
     "reasoning parsers": "reasoning_.*",
     "input that is not text": "skip_tokenizer_init|tokens_only|enable_(prompt|mm)_embeds|io_processor_plugin",
     "another runner": "runner|convert|pooler_config|model_impl|model_class_overrides|scheduler_cls|worker_cls"
-    "|attention_backend|async_scheduling.*|enable_fault_tolerance|fault_tolerance_config|monokernel",
-    "compilation or CUDA graphs": ".*cudagraph.*|performance_mode",
+    "|async_scheduling.*|enable_fault_tolerance|fault_tolerance_config|monokernel",
     "autoregressive scheduling": "enable_chunked_prefill|long_prefill_.*|(enable_)?prefill_(hold|schedule).*"
     "|max_num_(scheduled_tokens|active_seqs)|cache_aware_admission_.*|watermark",
     "per-step statistics": "enable_(logging_iteration_details|mfu_metrics|layerwise_nvtx_tracing)"
-    "|kv_cache_metrics.*",
+    "|kv_cache_metrics.*|cudagraph_metrics",
 }
 # The same for the server's options, all of which are off by default.
 UNSUPPORTED_IN_SERVER = {
@@ -90,12 +89,6 @@ def check_engine_args(args: EngineArgs, model_config: ModelConfig, server_flags:
         return
     for name, feature in (_unsupported_engine_flags(args) | dict(server_flags)).items():
         raise _refusal(name, f"vllm-prism does not support {feature}")
-    if args.compilation_config.mode or args.compilation_config.cudagraph_mode:
-        raise _refusal("compilation_config", "vllm-prism runs eagerly")
-    if int(args.optimization_level) not in (0, EngineArgs.optimization_level):
-        raise _refusal("optimization_level", "vllm-prism runs eagerly")
-    if args.attention_config != type(args.attention_config)():
-        raise _refusal("attention_config", "vllm-prism has one attention kernel for each device")
     if args.profiler_config.profiler:
         raise _refusal("profiler_config", "vllm-prism's steps have no prefill and decode parts to annotate")
     if not args.scheduler_reserve_full_isl:

@@ -5,15 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import embedding_bag, linear
+from torch.nn.functional import embedding_bag, linear, rms_norm, silu
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-
-from vllm_prism.compute.cpu.elementwise import rms_norm, rotate_, silu_and_mul
 
 _TYPICAL_TOKENS = 256
 
@@ -44,8 +41,9 @@ class PackedLinear:
 
 class CpuRMSNorm(RMSNorm):
     def forward_oot(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        normed = rms_norm(x, self.weight.data, self.variance_epsilon, residual)
-        return normed if residual is None else (normed, residual)
+        if residual is None:
+            return rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
+        return self.forward_oot(residual.add_(x)), residual
 
 
 class CpuSiluAndMul(SiluAndMul):
@@ -53,13 +51,9 @@ class CpuSiluAndMul(SiluAndMul):
         return silu_and_mul(x)
 
 
-class CpuRotaryEmbedding(RotaryEmbedding):
-    def forward_oot(
-        self, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        for heads in (query, key):
-            rotate_(heads, positions, self.cos_sin_cache, self.head_size)
-        return query, key
+def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return silu(gate).mul_(up)
 
 
 class CpuExperts(UnquantizedFusedMoEMethod):
@@ -91,14 +85,15 @@ class CpuExperts(UnquantizedFusedMoEMethod):
 
 @functools.cache
 def register_cpu_layers() -> None:
-    for layer in (CpuRMSNorm, CpuSiluAndMul, CpuRotaryEmbedding, CpuExperts):
+    for layer in (CpuRMSNorm, CpuSiluAndMul, CpuExperts):
         layer.__base__.register_oot(layer)  # type: ignore[union-attr]
 
 
-def pack_weights(model: nn.Module) -> None:
+def pack_weights(model: nn.Module, is_compiled: bool) -> None:
     """Call once the weights are loaded. The originals are released one by one."""
     for module in model.modules():
-        if isinstance(module, LinearBase | ParallelLMHead):
+        # The compiler can't trace a packed weight, but it sees neither the head nor the experts.
+        if isinstance(module, ParallelLMHead) or (isinstance(module, LinearBase) and not is_compiled):
             module.quant_method = PackedLinear(_take(module, "weight"))  # type: ignore[assignment]
         elif hasattr(module, "w13_weight"):
             module.quant_method.pack(module)  # type: ignore[union-attr, operator]

@@ -33,6 +33,14 @@ class FallbackPlatform(Platform):
             )
 
     @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"
+
+    @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return "vllm_prism.engine.cpu.passes.NoPasses"
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return "cpu"
 

@@ -12,13 +12,10 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from vllm_prism.engine.cpu.layers import pack_weights, register_cpu_layers
-from vllm_prism.engine.cpu.threads import share_torchs_threads
 from vllm_prism.engine.worker import PrismWorker
 
 # Unlike a GPU's, this memory is shared with the rest of the machine. Pages are touched only when used.
 _DEFAULT_MEMORY_SHARE = 0.5
-# The scheduler keeps an object for each page, which a tiny model would have millions of.
-_MAX_PAGES = 1 << 16
 
 
 def _keep_freed_memory() -> None:
@@ -62,8 +59,9 @@ class PrismCpuWorker(PrismWorker):
         num_threads = torch.get_num_threads()
         super().load_model(load_dummy_weights=load_dummy_weights)
         torch.set_num_threads(num_threads)
-        share_torchs_threads()
-        pack_weights(self.get_model())
+        pack_weights(self.get_model(), is_compiled=bool(self.compilation_config.mode))
+        # OpenMP does not work in a forked child, so any engine that this process starts later must be spawned.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 
     def determine_available_memory(self) -> int:
         if stated := self.cache_config.kv_cache_memory_bytes:
@@ -76,8 +74,7 @@ class PrismCpuWorker(PrismWorker):
             available = _DEFAULT_MEMORY_SHARE * (memory.available / num_ranks - transient)
         else:
             available = min(share * memory.total / num_ranks - peak, memory.available / num_ranks - transient)
-        layers = self.get_kv_cache_layer_configs().values()
-        return min(int(available), _MAX_PAGES * sum(layer.spec.page_size_bytes for layer in layers))
+        return min(int(available), self.useful_cache_bytes())
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

@@ -1,19 +1,18 @@
 """From hidden states to a few numbers a position, without ever holding positions x vocabulary."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from vllm_prism.compute.pages import to_device
-
-CHUNK_ELEMENTS = 1 << 24
+GREEDY_BELOW = 1e-5
 # The head wants many reads at once, but a CPU reduces them fastest in pieces that fit its cache.
 _CPU_PIECE_ELEMENTS = 1 << 20
-GREEDY_BELOW = 1e-5
+
+Head = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -22,89 +21,82 @@ class Draws:
 
     Attributes:
         sampling: By read: temperature, top_k, top_p and min_p, each a row.
-        reads: By draw, the read that it is made at; ascending.
+        starts: By read, the index of its first draw; and then the number of draws.
         uniforms: By draw, two numbers in [0, 1), each a row.
         wants_margin: Whether any row needs the gap between the top two probabilities.
+        wants_verdict: Whether any row needs the probability of Yes.
     """
 
     sampling: np.ndarray
-    reads: np.ndarray
+    starts: np.ndarray
     uniforms: np.ndarray
     wants_margin: bool
+    wants_verdict: bool
 
 
-def yes_probability(logits: torch.Tensor, yes_ids: torch.Tensor, no_ids: torch.Tensor) -> torch.Tensor:
-    """The likeliest spelling of Yes against the likeliest of No."""
-    yes, no = (logits.index_select(1, ids).amax(1).float() for ids in (yes_ids, no_ids))
-    return torch.sigmoid(yes - no)
-
-
-class LogitReducer:
+class Sampler(ABC):
     """Summarises each position's distribution and draws from it, with no wait on the device.
 
     The vocabulary is cut into about sqrt(V) groups. A draw picks a group with one uniform number and a
     token in it with another. That needs no running sum over the vocabulary, and leaves few boundaries
     at which the rounding of a differently batched forward could change the token.
+
+    Attributes:
+        chunk_elements: The most logits that exist at once.
     """
 
-    def __init__(
-        self,
-        vocab_size: int,
-        undrawable_ids: Sequence[int],
-        yes_ids: Sequence[int],
-        no_ids: Sequence[int],
-        device: torch.device,
-    ) -> None:
-        self._device = device
-        self._group_size = 1 << math.ceil(math.log2(vocab_size) / 2)
-        self._padding = -vocab_size % self._group_size
-        self._chunk_size = max(1, CHUNK_ELEMENTS // vocab_size)
-        self._piece_size = (
-            max(1, _CPU_PIECE_ELEMENTS // vocab_size) if device.type == "cpu" else self._chunk_size
-        )
-        # A vocabulary without Yes or No still denoises; requests to verify with it are refused.
-        self._undrawable, self._yes, self._no = (
-            torch.tensor(ids, dtype=torch.long, device=device)
-            for ids in (undrawable_ids, yes_ids or [0], no_ids or [0])
-        )
+    chunk_elements: int
 
-    def __call__(
-        self, head: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor, draws: Draws
-    ) -> torch.Tensor:
+    def __init__(self, vocab_size: int) -> None:
+        self._group_size = 1 << math.ceil(math.log2(vocab_size) / 2)
+        self._chunk_size = max(1, self.chunk_elements // vocab_size)
+
+    @abstractmethod
+    def __call__(self, head: Head, hidden: torch.Tensor, draws: Draws) -> torch.Tensor:
         """All results in one float32 vector, in which token ids are exact.
 
-        First comes each read's best token, top probability, entropy, margin and probability of Yes; then
-        each draw's token and probability.
+        First comes each read's best token, top probability, entropy, margin and a 0 that holds the place of
+        its verdict; then each draw's token and probability. `hidden` may end in padding.
         """
+
+
+class TorchSampler(Sampler):
+    """What a CPU runs, and what a GPU's kernel is checked against."""
+
+    chunk_elements = 1 << 24
+
+    def __init__(self, vocab_size: int, undrawable_ids: Sequence[int], device: torch.device) -> None:
+        super().__init__(vocab_size)
+        self._device = device
+        self._padding = -vocab_size % self._group_size
+        self._piece_size = self._chunk_size
+        if device.type == "cpu":
+            self._piece_size = max(1, _CPU_PIECE_ELEMENTS // vocab_size)
+        self._undrawable = torch.tensor(undrawable_ids, dtype=torch.long, device=device)
+
+    def __call__(self, head: Head, hidden: torch.Tensor, draws: Draws) -> torch.Tensor:
+        num_reads = len(draws.starts) - 1
+        read_of_draw = np.arange(num_reads).repeat(np.diff(draws.starts))
         sampling, reads, uniforms = (
-            to_device(array, self._device) for array in (draws.sampling, draws.reads, draws.uniforms)
+            torch.from_numpy(array).to(self._device)
+            for array in (draws.sampling, read_of_draw, draws.uniforms)
         )
-        statistics, drawn = [], []
-        for start, logits in self._pieces(head, hidden):
-            piece = slice(start, start + len(logits))
-            own = slice(*np.searchsorted(draws.reads, [piece.start, piece.stop]).tolist())
-            gaps, summary = self._summarise(logits, draws.wants_margin)
-            statistics.append(summary)
-            if own.start < own.stop:
-                weights = _weights(gaps, sampling[:, piece, None], draws.sampling[:, piece])
-                drawn.append(
-                    self._draw(
-                        gaps, weights, summary, sampling[0, piece], reads[own] - start, uniforms[:, own]
-                    )
-                )
+        statistics, drawn, start = [], [], 0
+        for chunk in hidden[:num_reads].split(self._chunk_size):
+            for logits in head(chunk).split(self._piece_size):
+                piece = slice(start, start + len(logits))
+                own = slice(draws.starts[piece.start], draws.starts[piece.stop])
+                gaps, summary = self._summarise(logits, draws.wants_margin)
+                statistics.append(summary)
+                if own.start < own.stop:
+                    weights = _weights(gaps, sampling[:, piece, None], draws.sampling[:, piece])
+                    temperature, own_reads = sampling[0, piece], reads[own] - start
+                    drawn.append(self._draw(gaps, weights, summary, temperature, own_reads, uniforms[:, own]))
+                start = piece.stop
         return torch.cat([torch.cat(parts).flatten() for parts in (statistics, drawn) if parts])
 
-    def _pieces(
-        self, head: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor
-    ) -> Iterator[tuple[int, torch.Tensor]]:
-        """The logits, a few reads at a time, each with the index of its first."""
-        for start in range(0, len(hidden), self._chunk_size):
-            logits = head(hidden[start : start + self._chunk_size])
-            yield from zip(itertools.count(start, self._piece_size), logits.split(self._piece_size))
-
     def _summarise(self, logits: torch.Tensor, wants_margin: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each drawable token's log2 odds against the best; and best, top, entropy, margin and yes."""
-        yes = yes_probability(logits, self._yes, self._no)
+        """Each drawable token's log2 odds against the best; and the read's statistics."""
         gaps = logits.float()
         # In base 2, since a CPU's exp2 can be several times as fast as its exp.
         gaps.sub_(gaps.amax(1, keepdim=True)).mul_(math.log2(math.e))
@@ -123,7 +115,7 @@ class LogitReducer:
         top = highest.exp2() / total
         gaps -= highest[:, None]
         margin = top * (1 - gaps.topk(2).values[:, 1].exp2()) if wants_margin else torch.zeros_like(top)
-        return gaps, torch.stack([best.float(), top, entropy, margin, yes], 1)
+        return gaps, torch.stack([best.float(), top, entropy, margin, torch.zeros_like(top)], 1)
 
     def _draw(
         self,
@@ -152,12 +144,13 @@ def _weights(gaps: torch.Tensor, sampling: torch.Tensor, on_host: np.ndarray) ->
         weights.masked_fill_(weights < min_p, 0)
     if (on_host[1] > 0).any() or (on_host[2] < 1).any():
         ranked = _descending(weights)
-        ranks = torch.arange(ranked.shape[1], device=ranked.device)
-        in_top_k = (ranks < top_k) | (top_k <= 0)
-        mass = (ranked * in_top_k).cumsum(1)
-        in_top_p = (mass - ranked < top_p * mass[:, -1:]) | (top_p >= 1)
-        num_kept = (in_top_k & in_top_p).sum(1, keepdim=True)
-        weights.masked_fill_(weights < ranked.gather(1, (num_kept - 1).clamp_(min=0)), 0)
+        # Tokens that tie with the last one kept are kept too.
+        last_rank = torch.where(top_k > 0, top_k, math.inf).clamp_(max=ranked.shape[1]).long() - 1
+        ranked.masked_fill_(ranked < ranked.gather(1, last_rank), 0)
+        mass = ranked.cumsum(1)
+        num_kept = ((mass - ranked < top_p * mass[:, -1:]) | (top_p >= 1)).sum(1, keepdim=True)
+        last_rank = last_rank.minimum((num_kept - 1).clamp_(min=0))
+        weights.masked_fill_(weights < ranked.gather(1, last_rank), 0)
     return weights
 
 

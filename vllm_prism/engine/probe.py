@@ -1,0 +1,73 @@
+"""The start-up check that the fast path computes what the plain one does, on this machine and model."""
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+
+from vllm_prism.compute.pages import PageMemory
+from vllm_prism.compute.sampler import Head
+from vllm_prism.engine.paths import ExecutionPath
+from vllm_prism.engine.synthetic import probe_forwards
+from vllm_prism.search.rows import NUM_STATISTICS
+from vllm_prism.search.scorer import Model
+
+logger = init_logger(f"vllm.{__name__}")
+
+# How far a row's typical hidden state may be off, against the distance between tokens. A wrong input or
+# wrong attention gives about 1. Quantized activations turn any difference in rounding into noise of their own.
+_FLOAT32_TOLERANCE, _HALF_TOLERANCE, _QUANTIZED_TOLERANCE = 0.01, 0.25, 0.5
+
+
+class PathsDiffer(Exception):
+    """The fast path ran, and its result was not the plain one's."""
+
+
+def compare_paths(
+    fast: ExecutionPath,
+    plain: ExecutionPath,
+    vllm_config: VllmConfig,
+    model: Model,
+    memory: PageMemory,
+    head: Head,
+) -> None:
+    config = vllm_config.model_config
+    tolerance = _FLOAT32_TOLERANCE if config.dtype == torch.float32 else _HALF_TOLERANCE
+    if config.quantization:
+        tolerance = _QUANTIZED_TOLERANCE
+    budget = vllm_config.scheduler_config.max_num_batched_tokens
+    forwards = probe_forwards(model, config.get_vocab_size(), budget, memory.num_pages)
+    # All ranks finish their collective operations before any can raise. The fast path goes first, so that it
+    # can't lean on pages that the plain one wrote.
+    found = [fast.hidden_states(forward, memory) for forward in forwards]
+    expected = [plain.hidden_states(forward, memory) for forward in forwards]
+    all_logits = [head(hidden) for hidden in expected]
+    for forward, own, hidden, logits in zip(forwards, found, expected, all_logits, strict=True):
+        # If the model itself overflows on these random tokens, there is nothing to compare with.
+        if not logits.isfinite().all():
+            continue
+        error = _hidden_error(own[: len(hidden)].float(), hidden.float(), forward.layout.read_counts.tolist())
+        logger.info(
+            "On a probe batch the fast path is off the plain one by %.2g; %s is allowed.", error, tolerance
+        )
+        if not error <= tolerance:
+            raise PathsDiffer(f"its hidden states are off by {error:.2g}, where {tolerance} is allowed")
+        samples = [path.sampler(torch.clone, logits, forward.draws).cpu().numpy() for path in (fast, plain)]
+        _compare_samples(samples[0], samples[1], num_reads=len(hidden))
+
+
+def _hidden_error(found: torch.Tensor, expected: torch.Tensor, read_counts: list[int]) -> float:
+    """The worst row's. A median passes over the few tokens that rounding sends to other experts."""
+    spread = (expected - expected.mean(0)).norm(dim=1).median()
+    errors = (found - expected).norm(dim=1) / spread
+    return torch.stack([row.median() for row in errors.split(read_counts)]).max().item()
+
+
+def _compare_samples(found: np.ndarray, expected: np.ndarray, num_reads: int) -> None:
+    split = NUM_STATISTICS * num_reads
+    if not np.allclose(found[:split], expected[:split], rtol=0, atol=1e-3):
+        raise PathsDiffer("its sampler gives other probabilities")
+    # Rounding may move a draw across a boundary, but hardly ever does.
+    is_same = np.isclose(found[split:], expected[split:], rtol=0, atol=1e-3).reshape(-1, 2).all(1)
+    if is_same.mean() < 0.9:
+        raise PathsDiffer("its sampler draws other tokens")

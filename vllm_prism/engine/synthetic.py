@@ -1,0 +1,66 @@
+"""Forwards that belong to no request: for measuring memory, warming up and checking."""
+
+import random
+from array import array
+from collections.abc import Iterable
+
+from vllm_prism.compute.pages import PAGE_SIZE, pages_for
+from vllm_prism.engine.batch import Batch, RowStyle
+from vllm_prism.engine.messages import Forward
+from vllm_prism.search.rows import Row
+from vllm_prism.search.scorer import Model
+
+# As many draws at each position as the first step of a default search makes.
+_SEEDS = range(16)
+_PROBED_LENGTHS = 77, 13
+
+
+def largest_forward(model: Model, num_tokens: int) -> Forward:
+    """The one of this size that needs most memory: the longest rows, read and drawn everywhere, with all filters."""
+    return masks_forward(model, num_tokens, model.max_length // PAGE_SIZE * PAGE_SIZE or model.max_length)
+
+
+def masks_forward(model: Model, num_tokens: int, row_length: int = PAGE_SIZE) -> Forward:
+    row_length = min(row_length, model.max_length)
+    lengths = [min(row_length, num_tokens - start) for start in range(0, num_tokens, row_length)]
+    forward = _pack(
+        (_row([model.vocabulary.mask_id] * length, length), None, _filtered(model)) for length in lengths
+    )
+    forward.draws.wants_verdict = True
+    return forward
+
+
+def probe_forwards(model: Model, vocab_size: int, token_budget: int, num_pages: int) -> list[Forward]:
+    """A step of long rows and one of short rows. Each has a row in the pool, and if there is room one in scratch."""
+    draw_tokens = random.Random(0).choices
+    length = min(_PROBED_LENGTHS[0], model.max_length, (num_pages - 1) * PAGE_SIZE)
+    # The pool is empty at start-up. Its last pages have the largest offsets.
+    pages = array("i", range(num_pages - pages_for(length), num_pages))[::-1]
+    filtered = _filtered(model)
+    unfiltered = RowStyle(temperature=0.7, wants_margin=True, causal_block=filtered.causal_block)
+    forwards = []
+    for count in (min(count, length) for count in _PROBED_LENGTHS):
+        paged = _row(draw_tokens(range(vocab_size), k=count), length), pages, unfiltered
+        scratch = _row(draw_tokens(range(vocab_size), k=count), count), None, filtered
+        forwards.append(_pack([paged, scratch] if 2 * count <= token_budget else [paged]))
+    return forwards
+
+
+def _filtered(model: Model) -> RowStyle:
+    causal_block = model.conventions.attention_block(PAGE_SIZE)
+    return RowStyle(top_k=40, top_p=0.9, min_p=0.01, wants_margin=True, causal_block=causal_block)
+
+
+def _row(tokens: list[int], length: int) -> Row:
+    """It computes, reads and draws at the last of `length` positions."""
+    positions = array("i", range(length - len(tokens), length))
+    return Row(array("i", tokens), positions, length, positions, num_drawn=len(tokens), seeds=_SEEDS)
+
+
+def _pack(rows: Iterable[tuple[Row, array | None, RowStyle]]) -> Forward:
+    batch = Batch[None](token_budget=0)
+    for row, pages, style in rows:
+        batch.add(row, pages, style, None)
+    forward = batch.pack()
+    assert forward is not None
+    return forward
