@@ -1,7 +1,7 @@
 """Checkpoints with random weights in each family's published layout."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from vllm_prism.models import FAMILIES
 
 _GOLDEN = Path(__file__).parents[1] / "tests" / "golden"
-_FOLDERS = ("llada", "dream", "llada2")
+_FOLDERS = ("llada", "dream", "llada2", "fast_dllm")
 _CHAT = "{% for m in messages %}<|{{ m.role }}|> {{ m.content }} END {% endfor %}<|assistant|>"
 
 
@@ -30,17 +30,34 @@ class Shape:
     # LLaDA2 only. A token's 5 routed experts and 1 shared one together are as wide as the dense MLP.
     experts: int = 32
     routed: int = 5
+    expert_width: int = 256
+    expert_groups: int = 4
 
     @property
     def kv_width(self) -> int:
         return self.hidden // self.heads * self.kv_heads
 
     @property
-    def expert_width(self) -> int:
-        return self.mlp // (self.routed + 1)
+    def active_mlp(self) -> int:
+        """The width of the feed-forward part that one token passes through."""
+        return self.expert_width * (self.routed + 1) if self.family == "llada2" else self.mlp
 
 
 LLADA_8B = Shape(hidden=4096, layers=32, heads=32, kv_heads=32, mlp=12288, vocab=126464)
+DREAM_7B = Shape("dream", hidden=3584, layers=28, heads=28, kv_heads=4, mlp=18944, vocab=152064)
+FAST_DLLM_7B = replace(DREAM_7B, family="fast_dllm")
+LLADA2_MINI = Shape(
+    "llada2",
+    2048,
+    layers=20,
+    heads=16,
+    mlp=5120,
+    vocab=157184,
+    experts=256,
+    routed=8,
+    expert_width=512,
+    expert_groups=8,
+)
 
 
 def write_checkpoint(shape: Shape, folder: Path, with_weights: bool = True) -> Path:
@@ -60,15 +77,26 @@ def write_checkpoint(shape: Shape, folder: Path, with_weights: bool = True) -> P
     config = json.loads((_GOLDEN / shape.family / "config.json").read_text())
     for name, value in _sizes(shape).items():
         config |= {spelling: value for spelling in name.split() if spelling in config}
+    config.pop("layer_types", None)
     config |= {"dtype": "bfloat16", "torch_dtype": "bfloat16", "mask_token_id": 1}
     (folder / "config.json").write_text(json.dumps(config))
     if with_weights:
-        generator, tensors = torch.Generator().manual_seed(0), {}
-        for name, size in _tensor_sizes(shape).items():
-            weight = torch.randn(size, generator=generator) * (0.01 if len(size) == 1 else size[-1] ** -0.5)
-            tensors[family.published_name(name)] = (weight + ("norm" in name)).bfloat16()
-        save_file(tensors, folder / "model.safetensors")
+        save_file(random_tensors(shape), folder / "model.safetensors")
     return folder
+
+
+def random_tensors(shape: Shape, device: str = "cpu") -> dict[str, torch.Tensor]:
+    """Under the publisher's names. On the meta device they have only their sizes."""
+    family, tensors = FAMILIES[_FOLDERS.index(shape.family)], {}
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
+    for name, size in _tensor_sizes(shape).items():
+        weight = torch.empty(size, device=device)
+        if generator:
+            weight = weight.normal_(generator=generator) * (0.01 if len(size) == 1 else size[-1] ** -0.5) + (
+                "norm" in name
+            )
+        tensors[family.published_name(name)] = weight.bfloat16()
+    return tensors
 
 
 def _sizes(shape: Shape) -> dict[str, int]:
@@ -83,6 +111,9 @@ def _sizes(shape: Shape) -> dict[str, int]:
         "num_experts": shape.experts,
         "num_experts_per_tok": shape.routed,
         "moe_intermediate_size": shape.expert_width,
+        "n_group": shape.expert_groups,
+        "topk_group": shape.expert_groups // 2,
+        "max_sequence_length max_position_embeddings": 4096,
         "eos_token_id pad_token_id bos_token_id": 0,
     }
 
@@ -104,7 +135,7 @@ def _tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
             own |= {f"self_attn.{part}_norm.weight": (hidden // shape.heads,) for part in "qk"}
             widths = {"qkv": sum(widths.values())}
         own |= {f"self_attn.{part}_proj.weight": (width, hidden) for part, width in widths.items()}
-        if shape.family == "dream":
+        if shape.family in ("dream", "fast_dllm"):
             own |= {f"self_attn.{part}_proj.bias": (width,) for part, width in widths.items()}
         if shape.family == "llada2" and index:
             own |= {"mlp.gate.weight": (shape.experts, hidden), "mlp.gate.expert_bias": (shape.experts,)}

@@ -1,44 +1,103 @@
-"""The engine's part of the GPU check: the goldens, then the standard search at LLaDA-8B's shape.
-
-The weights are random, so nothing is downloaded. It needs a GPU with 24 GB.
-"""
+"""Speeds on a GPU, at the published models' sizes. The weights are random, so nothing is downloaded."""
 
 import argparse
-import subprocess
-import sys
-import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks.checkpoints import LLADA_8B, Shape, write_checkpoint
-from benchmarks.measure import engine_here, run_searches
-from benchmarks.speed import describe
+from benchmarks import checkpoints
+from benchmarks.checkpoints import Shape, random_tensors, write_checkpoint
+from benchmarks.measure import (
+    STANDARD_PROMPT_LENGTH,
+    Measurement,
+    engine_here,
+    in_new_process,
+    matmul_rate,
+    random_prompt,
+    run_default_searches,
+    run_searches,
+)
+from tests.reference.loop import PlainLoop
 
-GOLDENS = ["tests/test_models.py", "-k", "publishers"]
+CASES: dict[str, tuple[Shape, dict[str, Any]]] = {
+    "llada": (checkpoints.LLADA_8B, {}),
+    "llada-fp8": (checkpoints.LLADA_8B, {"quantization": "fp8"}),
+    "llada-eager": (checkpoints.LLADA_8B, {"enforce_eager": True}),
+    "dream": (checkpoints.DREAM_7B, {}),
+    "llada2": (checkpoints.LLADA2_MINI, {}),
+}
+ONE = {"initial_width": 1, "final_width": 1}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="a tiny shape, to try this script on a CPU")
-    shape = Shape(hidden=128, layers=2, mlp=128) if parser.parse_args().small else LLADA_8B
-    if shape is LLADA_8B and not torch.cuda.is_available():
-        raise SystemExit("No GPU was found.")
-    subprocess.run([sys.executable, "-m", "pytest", "-q", *GOLDENS], check=True)
+def start(shape: Shape, folder: Path, **arguments: Any) -> Any:
+    began = time.perf_counter()
+    llm = engine_here(write_checkpoint(shape, folder, with_weights=False), load_format="dummy", **arguments)
+    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    if runner.path is runner.plain_path:
+        raise SystemExit("The fast path failed its start-up check.")
+    print(
+        f"  start-up: {time.perf_counter() - began:.0f} s, KV cache {runner._memory.pool.nbytes / 2**30:.1f} GiB"
+    )
+    return llm
 
-    with tempfile.TemporaryDirectory() as folder:
-        llm = engine_here(write_checkpoint(shape, Path(folder), with_weights=False), load_format="dummy")
-        run_searches(llm, max_tokens=32)
-        exact = run_searches(llm, cache="exact")
-        print(f"cache=exact: {describe(exact, shape)}")
-        for cache in ("adaptive", "shared"):
-            run = run_searches(llm, cache=cache)
-            print(f"cache={cache}: {exact.seconds / run.seconds:.2f}x exact; {describe(run, shape)}")
-        print(f"16 searches at once: {describe(run_searches(llm, count=16), shape)}")
-        # More than the pool holds, with every filter on: they have to queue, not run out of memory.
-        crowd = run_searches(llm, count=64, max_tokens=64, steps_per_block=8, top_p=0.9, commit_by="margin")
-        print(f"64 searches at once all finished: {describe(crowd, shape)}")
+
+def time_engine(llm: Any, shape: Shape) -> Measurement:
+    """Returns the standard search."""
+    rate = matmul_rate("cuda")
+
+    def show(name: str, run: Measurement) -> Measurement:
+        steps, tokens = len(run.layouts), sum(len(layout.places) for layout in run.layouts)
+        print(
+            f"  {name}: {run.seconds:.2f} s, {steps} steps of {1e3 * run.seconds / steps:.2f} ms and "
+            f"{tokens / steps:.0f} tokens, {run.flops(shape) / run.seconds / rate:.0%} of {rate / 1e12:.0f} TFLOP/s",
+            flush=True,
+        )
+        return run
+
+    standard = show("standard search", run_searches(llm))
+    show("default search on invented predictions", run_default_searches(llm))
+    show("8 of those at once", run_default_searches(llm, count=8))
+    show("plain sampler", run_searches(llm, **ONE))
+    show("plain sampler, prompt of 2,000", run_searches(llm, prompt_length=2000, max_tokens=64, **ONE))
+    show("standard search of 64 tokens", run_searches(llm, max_tokens=64))
+    show("the same with top_p", run_searches(llm, max_tokens=64, top_p=0.9))
+    return standard
+
+
+def time_plain_loop(shape: Shape, folder: Path, standard: Measurement) -> None:
+    loop = PlainLoop(folder, torch.bfloat16, "cuda", random_tensors(shape, "cuda"))
+    prompt, settings = (
+        random_prompt(STANDARD_PROMPT_LENGTH, seed=0),
+        standard.reports[0].settings | {"cache": "exact"},
+    )
+    loop.search(prompt, loop.decode(prompt), settings | {"max_tokens": 2}, ignore_eos=True)
+    began = time.perf_counter()
+    plain = loop.search(prompt, loop.decode(prompt), settings, ignore_eos=True)
+    seconds = time.perf_counter() - began
+    print(
+        f"  plain loop: {seconds:.1f} s for {plain.nfe} + {plain.verifier_calls} forwards, "
+        f"{seconds / standard.seconds:.1f} times the standard search"
+    )
+
+
+def run_case(name: str, folder: Path) -> None:
+    shape, arguments = CASES[name]
+    print(f"{name} on {torch.cuda.get_device_name()}", flush=True)
+    # The plain loop needs room for its own weights and logits.
+    has_plain_loop = name == "llada" and torch.cuda.get_device_properties().total_memory > 60 << 30
+    room = {"gpu_memory_utilization": 0.6} if has_plain_loop else {}
+    standard = time_engine(start(shape, folder, **arguments | room), shape)
+    if has_plain_loop:
+        time_plain_loop(shape, folder, standard)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["llada"], help=f"any of {', '.join(CASES)}")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("No GPU was found.")
+    for case in args.cases:
+        in_new_process(run_case, case)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
 from benchmarks.checkpoints import Shape
@@ -33,7 +34,7 @@ STANDARD_PROMPT_LENGTH = 128
 
 @dataclass
 class Measurement:
-    """`host_seconds` is the scheduler, the searches and building each step's tensors."""
+    """`host_seconds` is the scheduler, the searches and planning each step's attention for a GPU."""
 
     seconds: float = 0
     host_seconds: float = 0
@@ -46,15 +47,15 @@ class Measurement:
         return sum(len(layout.key_lengths) for layout in self.layouts)
 
     def flops(self, shape: Shape) -> float:
-        """Of the matrix products that were run, those of attention included."""
+        """Of the matrix products that the steps need, those of attention included. Padding does not count."""
         projections = 2 * shape.hidden * (shape.hidden + 2 * shape.kv_width)
-        rest = 2 * shape.hidden * (shape.hidden + 3 * shape.mlp)
+        rest = 2 * shape.hidden * (shape.hidden + 3 * shape.active_mlp)
         total = 0
         for layout in self.layouts:
             visible = (
                 layout.key_lengths.repeat(layout.query_lengths) if layout.visible is None else layout.visible
             )
-            by_token = rest + 4 * shape.hidden * visible
+            by_token = rest + 4 * shape.hidden * visible.astype(np.int64)
             total += shape.layers * projections * len(by_token) + (shape.layers - 1) * int(by_token.sum())
             total += int((by_token[layout.reads] + 2 * shape.hidden * shape.vocab).sum())
         return total
@@ -79,22 +80,29 @@ def random_prompt(length: int, seed: int) -> list[int]:
 
 
 @contextmanager
-def measuring(replay: Measurement | None = None) -> Iterator[Measurement]:
+def measuring(replay: Measurement | None = None, is_invented: bool = False) -> Iterator[Measurement]:
     """To `replay` an earlier run of the same work is to take each forward's result from it. The host's
-    data then stays in the processor's cache, as it does when a GPU runs the forwards.
+    data then stays in the processor's cache, as it does when a GPU runs the forwards. With `is_invented`,
+    the forwards run, and the search is given the predictions of `invented.py` in place of theirs.
     """
+    from benchmarks.invented import invented_results
     from vllm_prism.engine.runner import PrismModelRunner
     from vllm_prism.engine.scheduler import PrismScheduler
 
     result, run_forward = Measurement(), PrismModelRunner.run
+    invention = np.random.default_rng(0) if is_invented else None
 
     def run(runner: Any, forward: Any, memory: Any) -> torch.Tensor:
-        if replay:
-            runner._attention(memory, forward.layout)
-        result.results.append(
-            replay.results[len(result.results)] if replay else run_forward(runner, forward, memory)
-        )
-        return result.results[-1]
+        if not memory.pool.is_cuda:
+            timed(_plan_as_for_a_gpu)(forward.layout, memory)
+        results = replay.results[len(result.results)] if replay else run_forward(runner, forward, memory)
+        if invention is not None:
+            # They are invented while the GPU works.
+            invented = torch.from_numpy(invented_results(forward, invention))
+            results.cpu()
+            results = invented
+        result.results.append(results)
+        return results
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any) -> Any:
@@ -108,13 +116,32 @@ def measuring(replay: Measurement | None = None) -> Iterator[Measurement]:
         return wrapper
 
     with ExitStack() as stack:
-        host_work = [(PrismScheduler, name) for name in ("add_request", "schedule", "update_from_output")]
-        for owner, name in (*host_work, (PrismModelRunner, "_attention")):
-            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        for name in ("add_request", "schedule", "update_from_output"):
+            stack.enter_context(mock.patch.object(PrismScheduler, name, timed(getattr(PrismScheduler, name))))
         stack.enter_context(mock.patch.object(PrismModelRunner, "run", run))
         start = time.perf_counter()
         yield result
         result.seconds = time.perf_counter() - start
+
+
+def _plan_as_for_a_gpu(layout: Any, memory: Any) -> None:
+    from vllm_prism.compute.kernel_attention import LaunchShape, Sequences, plan_launch
+
+    sequences = Sequences.of(layout)
+    shape = LaunchShape(len(layout.places), len(sequences.key_lengths) + 1, 0, layout.page_table.shape[1])
+    plan_launch(memory, layout, sequences, shape)
+
+
+def run_default_searches(llm: Any, count: int = 1, **changes: Any) -> Measurement:
+    """`count` searches with the defaults that users get, on invented predictions."""
+    from benchmarks.invented import PROMPT_LENGTH
+    from vllm_prism import PrismParams
+
+    llm.reset_prefix_cache()
+    prompts = [{"prompt_token_ids": random_prompt(PROMPT_LENGTH, seed)} for seed in range(count)]
+    with measuring(is_invented=True) as result:
+        llm.generate(prompts, PrismParams(seed=0, **changes), use_tqdm=False)
+    return result
 
 
 def run_searches(

@@ -44,7 +44,10 @@ def engine():
         path = GOLDEN / model if (GOLDEN / model).is_dir() else model
         defaults = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 28, "use_tqdm_on_load": False}
         with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
-            return LLM(str(path), **defaults | arguments)
+            llm = LLM(str(path), **defaults | arguments)
+        runner = llm.llm_engine.model_executor.driver_worker.model_runner
+        assert runner.device.type == "cpu" or runner.path is not runner.plain_path, "the fast path failed"
+        return llm
 
     return start
 

@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu_worker import Worker
+from vllm_prism.compute.logits import LogitReducer
 
 from tests.helpers import ask, runner_of
-from vllm_prism.compute.logits import LogitReducer
 from vllm_prism.engine.runner import PrismModelRunner
 from vllm_prism.engine.worker import PrismWorker
 from vllm_prism.models.decoder import DiffusionDecoder

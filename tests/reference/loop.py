@@ -35,8 +35,8 @@ class Path:
 
 
 class PlainLoop:
-    def __init__(self, path, dtype=torch.float32):
-        self.network = Network(path, dtype)
+    def __init__(self, path, dtype=torch.float32, device="cpu", tensors=None):
+        self.network = Network(path, dtype, device, tensors)
         self.tokenizer = tokenizer = PreTrainedTokenizerFast.from_pretrained(path)
         added = tokenizer.get_added_vocab()
         self.mask = next(added[name] for name in ("<|mdm_mask|>", "<|mask|>", "|<MASK>|") if name in added)
@@ -120,11 +120,15 @@ class PlainLoop:
         wanted = torch.cat([own[torch.tensor(at) - shift] for own, at in zip(logits, masks, strict=True)])
         seeds = np.repeat(np.array([path.seed for path in paths], np.uint64), list(map(len, masks)))
         uniforms = token_uniforms(seeds, np.full(len(seeds), step), np.concatenate(masks) - shift)
-        rows = iter(self.sample(wanted, torch.from_numpy(uniforms)))
+        rows = iter(self.sample(wanted, torch.from_numpy(uniforms).to(wanted.device)))
         for path, positions, own in zip(paths, masks, logits, strict=True):
             self.commit(path, {position: next(rows) for position in positions}, threshold)
             if refresh:
-                best = own.index_fill(1, torch.tensor(self.undrawable), -math.inf).argmax(1).tolist()
+                best = (
+                    own.index_fill(1, torch.tensor(self.undrawable, device=own.device), -math.inf)
+                    .argmax(1)
+                    .tolist()
+                )
                 path.guess = [
                     best[p - shift] if p >= self.start and token == self.mask else token
                     for p, token in enumerate(path.tokens[: max(self.visible(path), path.block.stop)])

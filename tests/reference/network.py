@@ -26,13 +26,15 @@ RENAMES = {
 
 
 class Network:
-    def __init__(self, path, dtype=torch.float32):
+    def __init__(self, path, dtype=torch.float32, device="cpu", tensors=None):
+        """`tensors` takes the place of the checkpoint's own."""
         self.config = config = json.loads((Path(path) / "config.json").read_text())
         self.weights = {}
-        for name, tensor in load_file(Path(path) / "model.safetensors").items():
+        for name, tensor in (tensors or load_file(Path(path) / "model.safetensors")).items():
             for old, new in RENAMES.items():
                 name = name.replace(old, new)
-            self.weights[name.removeprefix("model.")] = tensor.to(dtype)
+            self.weights[name.removeprefix("model.")] = tensor.to(device, dtype)
+        self.device = device
         self.shift = int(config["model_type"] in ("Dream", "Fast_dLLM_Qwen"))
         self.block_causal = config["model_type"] in ("llada2_moe", "Fast_dLLM_Qwen")
         self.num_layers = config.get("n_layers") or config["num_hidden_layers"]
@@ -43,11 +45,14 @@ class Network:
     def __call__(self, tokens, block_length=32, positions=None, cache=None):
         """Logits for [batch, n] tokens. With `cache`, a dict, they are `positions` of a longer canvas."""
         positions = torch.arange(tokens.shape[1]) if positions is None else torch.tensor(positions)
+        tokens, positions = tokens.to(self.device), positions.to(self.device)
         blocks = positions // self.config.get("bd_size", block_length)
         mask = blocks[None, :] <= blocks[:, None] if self.block_causal else None
         hidden = self.weights["embed_tokens.weight"][tokens]
         half = int(self.head_size * self.config.get("partial_rotary_factor", 1)) // 2
-        angles = positions[:, None] * self.config["rope_theta"] ** (-torch.arange(half) / half)
+        angles = positions[:, None] * self.config["rope_theta"] ** (
+            -torch.arange(half, device=self.device) / half
+        )
         rotation = angles.cos().to(hidden.dtype), angles.sin().to(hidden.dtype)
         for layer in range(self.num_layers):
             prefix = f"layers.{layer}."
@@ -101,7 +106,7 @@ class Network:
         scores = F.linear(flat.float(), self.weights[prefix + "gate.weight"].float()).sigmoid()
         groups = (scores + self.weights[prefix + "gate.expert_bias"]).unflatten(1, (config["n_group"], -1))
         best_groups = groups.topk(2).values.sum(2).topk(config["topk_group"]).indices
-        is_dropped = torch.ones(groups.shape[:2], dtype=torch.bool).scatter(1, best_groups, False)
+        is_dropped = groups.new_ones(groups.shape[:2], dtype=torch.bool).scatter(1, best_groups, False)
         candidates = groups.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
         chosen = candidates.topk(config["num_experts_per_tok"]).indices
         weights = scores.gather(1, chosen)

@@ -8,8 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from vllm_prism.compute.sampler import Draws
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, pages_for
+from vllm_prism.compute.sampler import Draws
 from vllm_prism.engine.messages import Forward, PrismRunnerOutput
 from vllm_prism.search.canvas import Canvas
 from vllm_prism.search.rows import ENTROPY, NUM_STATISTICS, Prediction, Row

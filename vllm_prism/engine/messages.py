@@ -6,8 +6,8 @@ import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_prism.compute.sampler import Draws
 from vllm_prism.compute.pages import Layout
+from vllm_prism.compute.sampler import Draws
 
 # In `SamplingParams.extra_args`: the settings and notes that the front end resolved.
 RESOLVED_KEY = "prism_resolved"

@@ -10,6 +10,7 @@ from vllm.distributed.parallel_state import graph_capture
 from vllm.forward_context import set_forward_context
 from vllm.logger import init_logger
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from vllm_prism.compute.attention import TorchAttention
 from vllm_prism.compute.kernel_attention import AttentionKernels, KernelAttention, Sequences, plan_launch
@@ -77,6 +78,8 @@ class KernelPath(ExecutionPath):
         self._kernels = kernels
         self._graphs = StepGraphs(vllm_config, model)
         self._inputs = InputBuffer(self._graphs.max_input_bytes, device)
+        # Graphs hold the address of the experts' workspace, which another engine in this process would free.
+        self._workspace = current_workspace_manager()
         self._capture_stream: torch.cuda.Stream | None = None
         logger.info("Attention runs on %s.", kernels.name)
 

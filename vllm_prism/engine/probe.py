@@ -1,5 +1,7 @@
 """The start-up check that the fast path computes what the plain one does, on this machine and model."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from vllm.config import VllmConfig
@@ -43,17 +45,24 @@ def compare_paths(
     expected = [plain.hidden_states(forward, memory) for forward in forwards]
     all_logits = [head(hidden) for hidden in expected]
     for forward, own, hidden, logits in zip(forwards, found, expected, all_logits, strict=True):
-        # If the model itself overflows on these random tokens, there is nothing to compare with.
-        if not logits.isfinite().all():
-            continue
-        error = _hidden_error(own[: len(hidden)].float(), hidden.float(), forward.layout.read_counts.tolist())
-        logger.info(
-            "On a probe batch the fast path is off the plain one by %.2g; %s is allowed.", error, tolerance
-        )
-        if not error <= tolerance:
-            raise PathsDiffer(f"its hidden states are off by {error:.2g}, where {tolerance} is allowed")
-        samples = [path.sampler(torch.clone, logits, forward.draws).cpu().numpy() for path in (fast, plain)]
-        _compare_samples(samples[0], samples[1], num_reads=len(hidden))
+        samples = [path.sampler(torch.clone, logits, forward.draws) for path in (fast, plain)]
+        check_results((own[: len(hidden)], hidden), samples, forward.layout.read_counts.tolist(), tolerance)
+
+
+def check_results(
+    hidden: Sequence[torch.Tensor], samples: Sequence[torch.Tensor], read_counts: list[int], tolerance: float
+) -> None:
+    """`hidden` and `samples` each hold the fast path's and then the plain one's."""
+    # If the model itself overflows on these random tokens, there is nothing to compare with.
+    if not samples[1].isfinite().all():
+        return
+    error = _hidden_error(hidden[0].float(), hidden[1].float(), read_counts)
+    logger.info(
+        "On a probe batch the fast path is off the plain one by %.2g; %s is allowed.", error, tolerance
+    )
+    if not error <= tolerance:
+        raise PathsDiffer(f"its hidden states are off by {error:.2g}, where {tolerance} is allowed")
+    _compare_samples(samples[0].cpu().numpy(), samples[1].cpu().numpy(), sum(read_counts))
 
 
 def _hidden_error(found: torch.Tensor, expected: torch.Tensor, read_counts: list[int]) -> float:

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
+from vllm.distributed.utils import all_reduce_int
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
@@ -192,11 +193,11 @@ class PrismModelRunner:
         """If `work` fails on any rank, all go on with the plain path."""
         if self.path is self.plain_path:
             return
-        has_failed = torch.zeros(1, device="cpu")
+        has_failed = False
         try:
             work()
         except Exception as error:
-            has_failed += 1
+            has_failed = True
             logger.warning(
                 "The fast path failed its start-up check, so this engine serves with the plain one, which is "
                 "several times slower. --enforce-eager or --attention-backend TRITON_ATTN may avoid the "
@@ -204,9 +205,7 @@ class PrismModelRunner:
                 error,
                 exc_info=not isinstance(error, PathsDiffer),
             )
-        if get_tp_group().world_size > 1:
-            torch.distributed.all_reduce(has_failed, group=get_tp_group().cpu_group)
-        if has_failed:
+        if all_reduce_int(get_tp_group().cpu_group, int(has_failed), torch.distributed.ReduceOp.MAX):
             self.path = self.plain_path
 
     @torch.inference_mode()

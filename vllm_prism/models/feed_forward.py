@@ -7,6 +7,7 @@ from torch import nn
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, GateLinear
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.models.llama import LlamaMLP
+from vllm.platforms import current_platform
 
 
 class MixtureOfExperts(nn.Module):
@@ -14,13 +15,17 @@ class MixtureOfExperts(nn.Module):
 
     def __init__(self, config: Any, quant_config: QuantizationConfig | None, prefix: str) -> None:
         super().__init__()
+        # The publisher routes in float32. A GPU gets the same from bfloat16 factors, by summing in float32.
+        sums_in_float32 = current_platform.is_cuda_alike() and torch.get_default_dtype() == torch.bfloat16
         self.gate = GateLinear(
             config.hidden_size,
             config.num_experts,
             out_dtype=torch.float32,
-            params_dtype=torch.float32,
+            params_dtype=torch.bfloat16 if sums_in_float32 else torch.float32,
             prefix=f"{prefix}.gate",
         )
+        # That kernel is compiled for each number of tokens, and is for fewer than our steps hold.
+        self.gate.allow_ll_bf16_gemm = False
         self.gate.expert_bias = nn.Parameter(torch.empty(config.num_experts, dtype=torch.float32))
         self.shared_experts = None
         if config.num_shared_experts:

@@ -64,10 +64,7 @@ def load_checkpoint(model: nn.Module, config: Any, weights: Iterable[tuple[str, 
             if name in expected:
                 missing.pop(name, None)
                 yield expected[name], tensor
-            elif name in placeholders or name.endswith(_UNREAD):
-                continue
-            # AutoGPTQ writes a bias of zeros for a layer that has none.
-            elif (
+            elif name in placeholders or name.endswith(_UNREAD) or (
                 name.endswith(".bias") and name.replace(".bias", ".qweight") in expected and not tensor.any()
             ):
                 continue

@@ -68,7 +68,7 @@ class CpuExperts(UnquantizedFusedMoEMethod):
             list(map(PackedLinear, _take(layer, name))) for name in ("w13_weight", "w2_weight")
         )
 
-    def forward_oot(
+    def forward_native(  # type: ignore[override]
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **unused: Any
     ) -> torch.Tensor:
         experts, order = topk_ids.flatten().sort(stable=True)

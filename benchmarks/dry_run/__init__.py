@@ -1,0 +1,1 @@
+"""The engine on a pretended GPU: `python -m benchmarks.dry_run`."""

@@ -1,0 +1,75 @@
+"""What the dry run tries, and the counts that each case must meet."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from benchmarks.dry_run.card import CARDS
+from benchmarks.dry_run.engine import Outcome, pretend, run_search
+
+# For the mean step of a search.
+TARGETS = {"launches": 120, "Python calls": 2500}
+# For every step.
+LIMITS = {"uploads": 2, "pageable uploads": 0}
+MODELS = {"llada": "LLADA_8B", "dream": "DREAM_7B", "llada2": "LLADA2_MINI", "fast_dllm": "FAST_DLLM_7B"}
+QUANTIZATIONS = ("fp8", "compressed-fp8", "compressed-w4a16", "awq", "gptq")
+# A desktop's windows.
+_BYTES_IN_USE = {"h100": 0, "4090": 3 << 29}
+
+
+class Case(NamedTuple):
+    """`layers` cuts the model short, for a quicker run."""
+
+    card: str
+    model: str
+    quantization: str | None = None
+    layers: int | None = None
+    flags: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        depth = self.layers and f"{self.layers} layers"
+        return " ".join(filter(None, (self.card, self.model, self.quantization, depth, *self.flags)))
+
+
+SHORT = [Case("h100", "llada"), Case("4090", "llada2", "gptq", layers=2)]
+FULL = [
+    # LLaDA2-mini's 30 GiB of weights fit the smaller card only quantized.
+    *(Case(card, model) for card in CARDS for model in MODELS if (card, model) != ("4090", "llada2")),
+    *(Case(card, model, scheme) for card in CARDS for model in list(MODELS)[:3] for scheme in QUANTIZATIONS),
+    Case("4090", "dream", flags=("--attention-backend=TRITON_ATTN",)),
+]
+
+
+def run_case(case: Case) -> Outcome:
+    device = pretend(CARDS[case.card], _BYTES_IN_USE[case.card])
+    from benchmarks import checkpoints
+    from benchmarks.dry_run.checkpoints import write_hollow_checkpoint
+
+    shape = getattr(checkpoints, MODELS[case.model])
+    flags = [*case.flags, *(["--quantization", "fp8"] if case.quantization == "fp8" else [])]
+    with tempfile.TemporaryDirectory() as folder:
+        write_hollow_checkpoint(
+            replace(shape, layers=case.layers or shape.layers), case.quantization, Path(folder)
+        )
+        return run_search(device, Path(folder), flags)
+
+
+def misses(outcome: Outcome) -> list[str]:
+    found = [name for name, target in TARGETS.items() if fmean(step[name] for step in outcome.steps) > target]
+    found += [name for name, limit in LIMITS.items() if max(step[name] for step in outcome.steps) > limit]
+    found += [f"{name} compiled late" for name in outcome.compiled_later]
+    return found if outcome.is_on_fast_path else [*found, "the fast path failed"]
+
+
+def describe(outcome: Outcome) -> str:
+    def counts(name: str) -> str:
+        values = [step[name] for step in outcome.steps]
+        return f"{fmean(values):.0f} {name} (at most {max(values)})"
+
+    return (
+        f"{len(outcome.steps)} steps, each with {', '.join(map(counts, TARGETS | LIMITS))}; "
+        f"{len(outcome.compiled_at_start)} kernels compiled at start-up, {len(outcome.compiled_later)} later; "
+        f"KV cache {outcome.cache_bytes / 2**30:.1f} GiB, peak {outcome.peak_bytes / 2**30:.1f} GiB"
+    )
