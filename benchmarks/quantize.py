@@ -10,8 +10,9 @@ import torch
 SCHEMES = ("compressed-fp8", "compressed-w4a16", "awq", "gptq")
 GROUP_SIZE = 128
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
-# The embeddings, the heads and the experts' router, which quantizers leave as they are.
-_KEPT = ("wte", "embed_tokens", "word_embeddings", "lm_head", "transformer.ff_out", ".gate")
+# The embeddings and the experts' router, which quantizers leave as they are.
+_KEPT = ("wte", "embed_tokens", "word_embeddings", ".gate")
+_HEADS = ("lm_head", "transformer.ff_out")
 
 
 class Quantized(NamedTuple):
@@ -22,12 +23,14 @@ class Quantized(NamedTuple):
     config: dict[str, Any]
 
 
-def quantize(tensors: dict[str, torch.Tensor], scheme: str, skipped: Collection[str] = ()) -> Quantized:
+def quantize(
+    tensors: dict[str, torch.Tensor], scheme: str, skipped: Collection[str] = (), with_head: bool = False
+) -> Quantized:
     """`skipped` names more modules to leave as they are."""
     stored, rounded, ignored = {}, dict(tensors), []
     for name, tensor in tensors.items():
         module = name.removesuffix(".weight")
-        if tensor.dim() == 1 or module.endswith(_KEPT) or module in skipped:
+        if tensor.dim() == 1 or module.endswith(_KEPT if with_head else _KEPT + _HEADS) or module in skipped:
             stored[name] = tensor
             ignored += [module] * (tensor.dim() == 2)
             continue

@@ -35,7 +35,11 @@ def engine():
     """Starts a real engine inside this process, once for each model and set of arguments.
 
     That takes a second where a child process takes ten, and lets a test see the scheduler.
+    `engine.__wrapped__` starts one that no other test gets.
     """
+
+    # An engine that is freed takes the process groups of all others with it.
+    kept = []
 
     @functools.cache
     def start(model, **arguments):
@@ -45,11 +49,30 @@ def engine():
         defaults = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 28, "use_tqdm_on_load": False}
         with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
             llm = LLM(str(path), **defaults | arguments)
+        kept.append(llm)
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
         assert runner.device.type == "cpu" or runner.path is not runner.plain_path, "the fast path failed"
         return llm
 
     return start
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2-135M-Instruct, as published."""
+    from examples.smollm2 import SOURCE, download
+
+    try:
+        return download()
+    except OSError as error:
+        pytest.skip(f"needs {SOURCE} from the Hugging Face hub: {error}")
+
+
+@pytest.fixture(scope="session")
+def smol_in_our_layout(smol, tmp_path_factory):
+    from examples.smollm2 import convert
+
+    return convert(smol, tmp_path_factory.mktemp("smollm2"))
 
 
 @pytest.fixture(scope="session")

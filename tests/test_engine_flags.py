@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import fields
+from unittest import mock
 
 import pytest
 import torch
@@ -21,13 +22,14 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_prism import DEMO_MODEL, PrismParams, report
 from vllm_prism.serving.engine_flags import UNSUPPORTED, UNSUPPORTED_IN_SERVER
 
-CHECKED_BY_VALUE = """compilation_config attention_config profiler_config scheduler_reserve_full_isl
-    block_size enable_prefix_caching max_num_batched_tokens override_generation_config optimization_level"""
+CHECKED_BY_VALUE = """profiler_config scheduler_reserve_full_isl
+    block_size enable_prefix_caching max_num_batched_tokens override_generation_config"""
 # These act before or around the scheduler and the runner, or ours read them.
 HONOURED = """model model_weights served_model_name tokenizer.* hf_.* trust_remote_code download_dir
     .*revision .*safetensors.* (load|config)_format model_loader_extra_config ignore_patterns
     pt_load_map_location use_tqdm_on_load release_weight_page_cache
     dtype seed max_model_len generation_config additional_config
+    .*quantization.* compilation_config optimization_level .*cudagraph_capture.* performance_mode attention_.*
     enforce_eager ir_op_priority kernel_config (moe|linear)_backend enable_flashinfer_autotune
     (tensor|data)_parallel_.* .*distributed_.* master_(addr|port) nnodes node_rank numa_bind.* device_ids
     .*dp_sync.* max_parallel_loading_workers disable_custom_all_reduce enable_shm_tensor_arena
@@ -96,7 +98,6 @@ def test_every_flag_of_vllms_is_classed():
         "--pipeline-parallel-size 2",
         "--decode-context-parallel-size 2",
         "--enable-expert-parallel",
-        "--quantization fp8",
         "--kv-cache-dtype fp8",
         '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}',
         "--cpu-offload-gb 1",
@@ -114,10 +115,6 @@ def test_every_flag_of_vllms_is_classed():
         "--enable-prefix-caching",
         "--block-size 16",
         "--max-num-batched-tokens 512",
-        '--compilation-config {"mode":3}',
-        "--optimization-level 3",
-        "--attention-backend FLASH_ATTN",
-        '--attention-config {"backend":"FLASH_ATTN"}',
         "--enable-mfu-metrics",
         "--tool-call-parser hermes",
         "--enable-auto-tool-choice",
@@ -170,6 +167,21 @@ def test_flags_that_ask_for_what_happens_anyway_pass(configure):
 def test_token_budget_on_a_cpu(stated, budget):
     config = EngineArgs(DEMO_MODEL, **stated).create_engine_config()
     assert config.scheduler_config.max_num_batched_tokens == budget
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="for a machine with no GPU")
+def test_options_for_a_gpu_are_refused_if_they_change_results_and_warned_of_if_not(configure):
+    with pytest.raises(ValueError, match=r"quantization \(fp8\) needs a GPU"):
+        configure(DEMO_MODEL, "--quantization fp8")
+    for flags in (
+        "--attention-backend FLASH_ATTN",
+        "--max-cudagraph-capture-size 64",
+        "-cc.cudagraph_mode=FULL",
+        "",
+    ):
+        with mock.patch("vllm_prism.engine.compilation.logger") as logger:
+            assert not configure(DEMO_MODEL, flags).compilation_config.mode
+        assert logger.warning.called == bool(flags)
 
 
 def test_one_set_of_arguments_can_make_two_configs():

@@ -7,121 +7,93 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from vllm.config import set_current_vllm_config
+from vllm.config import CacheConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.gpu_worker import Worker
-from vllm_prism.compute.logits import LogitReducer
+from vllm.v1.worker.utils import request_memory
 
-from tests.helpers import ask, runner_of
-from vllm_prism.engine.runner import PrismModelRunner
+from benchmarks.dry_run.cases import misses
+from benchmarks.dry_run.engine import Outcome
+from tests.helpers import DEVICE, GOLDEN, copy_checkpoint, runner_of
+from vllm_prism.engine.cpu import notice
 from vllm_prism.engine.worker import PrismWorker
-from vllm_prism.models.decoder import DiffusionDecoder
 from vllm_prism.plugin import fallback_platform
 
-KERNEL_CHECK = """
-import functools, torch
-from vllm.v1.attention.ops.triton_unified_attention import unified_attention
-from tests.reference.kernels import attention_error
-from vllm_prism.compute.attention import KernelAttention
-
-build = functools.partial(KernelAttention, kernel=unified_attention)
-device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-cases = [(torch.float32, 0, (2, 2, 32), 1e-4), (torch.float32, 12, (4, 2, 16), 1e-4)]
-cases += [(torch.float16, 32, (7, 1, 32), 5e-3)]
-if device.type == "cuda":
-    # The interpreter has no bfloat16.
-    cases += [(torch.bfloat16, 0, (28, 4, 128), 4e-2)]
-for dtype, causal_block, heads, tolerance in cases:
-    error = attention_error(build, device, dtype, causal_block, heads)
-    assert error < tolerance, (dtype, causal_block, heads, error)
-"""
+without_a_gpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="for a machine with no GPU")
 
 
-def test_kernel_equals_sdpa():
-    interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run(
-        [sys.executable, "-c", KERNEL_CHECK],
-        env=os.environ | interpreter | {"TRITON_F32_DEFAULT": "ieee"},
-        check=True,
-        timeout=600,
+def run_python(*arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@without_a_gpu
+def test_kernels_under_tritons_interpreter():
+    files = "tests/test_sampler.py", "tests/test_attention.py"
+    assert "skipped" not in run_python(
+        "-m", "pytest", "-q", "-m", "triton", *files, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES=""
     )
 
 
-class OnDeviceOnly(TorchDispatchMode):
-    """Counts operations, and fails one that mixes in a CPU tensor. A meta tensor can't be read back."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = Counter()
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        tensors = [
-            leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.dim()
-        ]
-        if operation not in (
-            torch.ops.aten._to_copy.default,
-            torch.ops.aten.to.device,
-            torch.ops.aten.to.dtype_layout,
-            torch.ops.aten.lift_fresh.default,
-        ):
-            assert all(tensor.is_meta for tensor in tensors), f"{operation} got a CPU tensor"
-        self.calls[operation] += 1
-        return operation(*args, **kwargs or {})
+@without_a_gpu
+def test_quantized_checkpoints_and_flags_on_a_pretended_gpu():
+    assert "skipped" not in run_python("-m", "pytest", "-q", "tests/on_a_pretended_gpu.py")
 
 
-@pytest.mark.parametrize("family", ["llada", "dream"])
-def test_runner_on_another_device_never_waits_or_loops_over_rows(engine, family):
-    llm = engine(family)
-    with mock.patch.object(runner_of(llm), "run", wraps=runner_of(llm).run) as spy:
-        for width in (3, 12):
-            ask(
-                llm,
-                "Hi",
-                initial_width=width,
-                final_width=2,
-                block_length=8,
-                max_tokens=16,
-                refresh_below=0,
-                top_p=0.9,
-                seed=0,
-            )
-    forwards = [call.args[0] for call in spy.call_args_list]
-    assert any(forward.layout.copies.size for forward in forwards)
+@without_a_gpu
+def test_short_dry_run_meets_its_targets():
+    assert run_python("-m", "benchmarks.dry_run", "--short").count("0 later") == 2
 
-    config, meta = llm.llm_engine.vllm_config, torch.device("meta")
-    runner = PrismModelRunner(config, meta)
-    with (
-        set_current_vllm_config(config),
-        meta,
-        mock.patch.dict("vllm.model_executor.layers.rotary_embedding._ROPE_DICT", clear=True),
-        # vLLM's own layers, as on a GPU, in place of our CPU ones.
-        mock.patch.dict("vllm.model_executor.custom_op.op_registry_oot", clear=True),
-    ):
-        runner.model = DiffusionDecoder(vllm_config=config)
-    runner._reduce = LogitReducer(320, [281], [257], [258], meta)
-    memory, num_calls = runner._allocate(num_pages=1024), {}
-    for forward in forwards:
-        with (
-            mock.patch("vllm.v1.attention.ops.triton_unified_attention.unified_attention") as kernel,
-            torch.inference_mode(),
-            OnDeviceOnly() as mode,
-        ):
-            assert runner.run(forward, memory).is_meta
-        assert kernel.call_count == config.model_config.hf_config.num_hidden_layers
-        assert all(
-            value.is_meta for value in kernel.call_args.kwargs.values() if isinstance(value, torch.Tensor)
+
+@pytest.mark.parametrize(
+    ("step", "changes", "named"),
+    [
+        ({"launches": 121}, {}, "launches"),
+        ({"Python calls": 2501}, {}, "Python calls"),
+        ({"uploads": 3}, {}, "uploads"),
+        ({"pageable uploads": 1}, {}, "pageable uploads"),
+        ({}, {"compiled_later": ["_sample"]}, "_sample compiled late"),
+        ({}, {"is_on_fast_path": False}, "the fast path failed"),
+    ],
+)
+def test_dry_run_names_each_miss(step, changes, named):
+    assert misses(Outcome([Counter(step)], [], [], 0, 0, True)._replace(**changes)) == [named]
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "stated", "expected_gib"), [(23.5, None, 22.08), (21, None, 20), (21, 0.5, 12)]
+)
+def test_a_card_that_is_partly_in_use_gives_what_is_free(free_gib, stated, expected_gib):
+    def init_device(worker):
+        worker.init_snapshot = SimpleNamespace(
+            total_memory=24 * 2**30, free_memory=free_gib * 2**30, device_="cuda"
         )
-        kind = bool(forward.layout.copies.size), bool(forward.draws.reads.size)
-        num_calls.setdefault(kind, set()).add(mode.calls.total())
-    assert len({len(forward.layout.key_lengths) for forward in forwards}) > 3
-    assert all(len(counts) == 1 for counts in num_calls.values()), (
-        "the number of launches depends on the rows"
-    )
+        worker.requested_memory = request_memory(worker.init_snapshot, worker.cache_config)
+
+    worker = object.__new__(PrismWorker)
+    worker.cache_config = CacheConfig(gpu_memory_utilization=stated, enable_extensible_kv_cache=False)
+    with mock.patch.object(Worker, "init_device", init_device):
+        worker.init_device()
+    assert worker.requested_memory / 2**30 == pytest.approx(expected_gib)
+    assert worker.cache_config.gpu_memory_utilization == stated
+
+
+@without_a_gpu
+def test_running_on_the_cpu_is_said_and_said_loudly_for_a_large_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with mock.patch.object(notice.logger, "warning") as warning:
+        EngineArgs(str(GOLDEN / "llada")).create_engine_config()
+    assert "runs on the CPU" in warning.call_args.args[1]
+    large = copy_checkpoint("llada", tmp_path, d_model=4096, n_layers=32, n_heads=32)
+    with pytest.warns(UserWarning, match="runs on the CPU.*CUDA_VISIBLE_DEVICES is ''"):
+        EngineArgs(str(large)).create_engine_config()
 
 
 # Methods of vLLM's worker that only options refused at start-up can reach.
@@ -168,9 +140,10 @@ def test_worker_overrides_only_methods_that_vllm_still_has():
 def test_profile_covers_the_largest_step_and_spares_the_pool(engine):
     llm = engine("llada", max_model_len=128, max_num_batched_tokens=320)
     runner = runner_of(llm)
-    pool = runner._memory.keys[: runner._memory.num_layers * runner._memory.num_pages][:64].fill_(1)
-    with mock.patch.object(runner, "run", wraps=runner.run) as spy:
-        runner.profile_run(randomize_inputs=False)
+    pool = runner._memory.pool[1:64].fill_(1)
+    with mock.patch.object(runner.path, "hidden_states", wraps=runner.path.hidden_states) as spy:
+        with mock.patch.object(runner.vllm_config.cache_config, "kv_cache_memory_bytes", None):
+            runner.profile_run(randomize_inputs=False)
     forward = spy.call_args.args[0]
     assert len(forward.tokens) == len(forward.layout.reads) == 320 and forward.layout.key_lengths.max() == 128
     assert (pool == 1).all()

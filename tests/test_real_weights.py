@@ -1,45 +1,27 @@
 """Trained weights through the engine: SmolLM2 in Dream's layout, and as the external verifier."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from examples.smollm2 import SOURCE, convert
 from tests.helpers import ask, logits_of, runner_of
 from vllm_prism import DEMO_MODEL, verify
 from vllm_prism.demo import problems
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The quick brown fox jumps over the lazy dog, and then it adds 17 to 25 and writes 42 in the sand. " * 2
 )
 
 
 @pytest.fixture(scope="module")
-def smol():
-    try:
-        return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
-    except OSError as error:
-        pytest.skip(f"needs {SMOL} from the Hugging Face hub: {error}")
-
-
-@pytest.fixture(scope="module")
 def smol_as_dream(smol, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smol_as_dream")
-    tensors = load_file(smol / "model.safetensors")
-    for name in [
-        name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
-    ]:
-        tensors[name.replace("weight", "bias")] = tensors[name].new_zeros(len(tensors[name]))
-    save_file(tensors, folder / "model.safetensors")
-    config = json.loads((smol / "config.json").read_text())
-    config |= {"architectures": ["DreamModel"], "model_type": "Dream", "mask_token_id": 16}
+    folder = convert(smol, tmp_path_factory.mktemp("smol_as_dream"))
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"architectures": ["DreamModel"], "model_type": "Dream"}
     (folder / "config.json").write_text(json.dumps(config))
-    AutoTokenizer.from_pretrained(smol).save_pretrained(folder)
     return folder
 
 
@@ -100,4 +82,4 @@ def test_a_request_cannot_name_a_verifier(demo_llm):
     with pytest.raises(ValueError, match=r"verifier.*--prism-verifier-model"):
         ask(demo_llm, "Hi", verifier="external")
     with pytest.raises(ValueError, match=r"verifier_model.*only the operator"):
-        ask(demo_llm, "Hi", extra_args={"prism_verifier_model": SMOL})
+        ask(demo_llm, "Hi", extra_args={"prism_verifier_model": SOURCE})

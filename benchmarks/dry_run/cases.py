@@ -14,7 +14,8 @@ TARGETS = {"launches": 120, "Python calls": 2500}
 # For every step.
 LIMITS = {"uploads": 2, "pageable uploads": 0}
 MODELS = {"llada": "LLADA_8B", "dream": "DREAM_7B", "llada2": "LLADA2_MINI", "fast_dllm": "FAST_DLLM_7B"}
-QUANTIZATIONS = ("fp8", "compressed-fp8", "compressed-w4a16", "awq", "gptq")
+_FOUR_BITS = ("compressed-w4a16", "awq", "gptq")
+QUANTIZATIONS = ("fp8", "compressed-fp8", *_FOUR_BITS)
 # A desktop's windows.
 _BYTES_IN_USE = {"h100": 0, "4090": 3 << 29}
 
@@ -49,6 +50,9 @@ def run_case(case: Case) -> Outcome:
 
     shape = getattr(checkpoints, MODELS[case.model])
     flags = [*case.flags, *(["--quantization", "fp8"] if case.quantization == "fp8" else [])]
+    if (case.card, case.model) == ("h100", "llada2") and case.quantization in _FOUR_BITS:
+        # vLLM would choose Humming's experts there, which only a real device can build.
+        flags.append("--moe-backend=marlin")
     with tempfile.TemporaryDirectory() as folder:
         write_hollow_checkpoint(
             replace(shape, layers=case.layers or shape.layers), case.quantization, Path(folder)

@@ -21,8 +21,16 @@ from benchmarks.dry_run.card import Card, replace_everywhere
 
 _COMPILED_LIBRARIES = ("_C", "_moe_C", "_C_cache_ops", "_vllm_fa2_C", "_vllm_fa3_C")
 _CONTEXT_BYTES = 550 << 20
-# Calls under these functions are the stand-in's own, except for those under `_as_on_a_gpu`.
-_STAND_IN_FUNCTIONS = {"__torch_dispatch__", "_compile_instead", "invented_results"}
+# Calls under these functions are the stand-in's own, except for those under `_as_on_a_gpu`. The first three are
+# how torch reaches a dispatch mode, and the fourth how it reports a freed tensor.
+_STAND_IN_FUNCTIONS = {
+    "find_torch_dispatch_rule",
+    "_disable_dynamo.<locals>.inner",
+    "Device.__torch_dispatch__",
+    "finalize.__call__",
+    "Device._replace_triton_launch.<locals>._compile_instead",
+    "invented_results",
+}
 
 
 class Device(TorchDispatchMode):
@@ -76,11 +84,10 @@ class Device(TorchDispatchMode):
 
         def count(frame: FrameType, event: str, argument: Any) -> None:
             if event == "call":
-                self.counts["Python calls"] += is_counted[-1]
-                name = frame.f_code.co_name
-                is_counted.append(
-                    name == "_as_on_a_gpu" or (is_counted[-1] and name not in _STAND_IN_FUNCTIONS)
-                )
+                name = frame.f_code.co_qualname
+                is_real = name == "_as_on_a_gpu" or (is_counted[-1] and name not in _STAND_IN_FUNCTIONS)
+                self.counts["Python calls"] += is_real
+                is_counted.append(is_real)
             elif event == "c_call":
                 self.counts["Python calls"] += is_counted[-1]
             elif event == "return" and len(is_counted) > 1:

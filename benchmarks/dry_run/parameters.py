@@ -19,11 +19,19 @@ def keep_parameter_classes() -> None:
     )
 
 
+class _PassesForItsBase(type(BasevLLMParameter)):
+    """vLLM's loaders also ask for a parameter's exact type."""
+
+    __hash__ = type.__hash__
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__bases__[0]
+
+
 @functools.cache
 def _fake_class(kind: type) -> type:
-    return type(
-        kind.__name__, (kind, FakeTensor), {"__torch_function__": torch._C._disabled_torch_function_impl}
-    )
+    members = {"__torch_function__": torch._C._disabled_torch_function_impl}
+    return _PassesForItsBase(kind.__name__, (kind, FakeTensor), members)
 
 
 def _new_parameter(kind: type, data: Any = None, **unused: Any) -> Any:

@@ -77,13 +77,20 @@ class PrismModelRunner:
                     self.model.compute_logits, identity, vocabulary.yes_ids, vocabulary.no_ids
                 )
         size = self._model_config.get_vocab_size()
-        sampler = TorchSampler(size, undrawable_ids := vocabulary.undrawable_ids(size), self.device)
-        self.path = self.plain_path = TorchPath(config, self.model, sampler, is_compiled=False)
+        self._sampler_arguments = size, vocabulary.undrawable_ids(size), self.device
+        self.plain_path = TorchPath(
+            config, self.model, TorchSampler(*self._sampler_arguments), is_compiled=False
+        )
+        self.path = self._fast_path()
+
+    def _fast_path(self) -> ExecutionPath:
+        config = self.vllm_config
         if self.device.type != "cpu":
-            fused = KernelSampler(size, undrawable_ids, self.device)
-            self.path = KernelPath(config, self.model, fused, select_kernels(config), self.device)
-        elif config.compilation_config.mode:
-            self.path = TorchPath(config, self.model, sampler)
+            sampler = KernelSampler(*self._sampler_arguments)
+            return KernelPath(config, self.model, sampler, select_kernels(config), self.device)
+        if config.compilation_config.mode:
+            return TorchPath(config, self.model, self.plain_path.sampler)
+        return self.plain_path
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         config = self._model_config

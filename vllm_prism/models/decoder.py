@@ -18,7 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from vllm_prism.models.attention_op import attend
 from vllm_prism.models.feed_forward import feed_forward
-from vllm_prism.models.loading import load_checkpoint, packed_modules
+from vllm_prism.models.loading import load_checkpoint, teach_names
 from vllm_prism.models.rotary import Float32RotaryEmbedding
 
 
@@ -134,7 +134,7 @@ class DiffusionDecoder(nn.Module):
         self.config = config = vllm_config.model_config.hf_config
         self.quant_config = vllm_config.quant_config
         if self.quant_config is not None:
-            self.quant_config.packed_modules_mapping = packed_modules(config)
+            teach_names(self.quant_config, config)
         self.model = Trunk(vllm_config=vllm_config)
         with set_model_tag("tail"):
             self.tail = Tail(vllm_config=vllm_config, trunk=self.model)

@@ -4,10 +4,47 @@ from typing import Any
 
 import torch
 from torch import nn
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, GateLinear
+from vllm.model_executor.layers.fusion.fused_act_quant import maybe_fused_act_quant
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization import QuantizationConfig
-from vllm.model_executor.models.llama import LlamaMLP
 from vllm.platforms import current_platform
+
+
+class GatedMLP(nn.Module):
+    """vLLM's `LlamaMLP` would tell a quantization config Llama's names for its projections, not LLaDA's."""
+
+    def __init__(
+        self,
+        config: Any,
+        width: int,
+        quant_config: QuantizationConfig | None,
+        prefix: str,
+        reduce_results: bool = True,
+    ) -> None:
+        super().__init__()
+        self.gate_up_proj = MergedColumnParallelLinear(
+            config.hidden_size,
+            [width, width],
+            bias=False,
+            quant_config=quant_config,
+            prefix=config.published_name(f"{prefix}.gate_up_proj"),
+            return_bias=False,
+        )
+        self.act_fn = SiluAndMul()
+        self.down_proj = RowParallelLinear(
+            width,
+            config.hidden_size,
+            bias=False,
+            reduce_results=reduce_results,
+            quant_config=quant_config,
+            prefix=config.published_name(f"{prefix}.down_proj"),
+            return_bias=False,
+        )
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(maybe_fused_act_quant(self.act_fn, self.gate_up_proj(hidden), self.down_proj))
 
 
 class MixtureOfExperts(nn.Module):
@@ -30,13 +67,8 @@ class MixtureOfExperts(nn.Module):
         self.shared_experts = None
         if config.num_shared_experts:
             width = config.moe_intermediate_size * config.num_shared_experts
-            self.shared_experts = LlamaMLP(
-                config.hidden_size,
-                width,
-                "silu",
-                quant_config,
-                prefix=f"{prefix}.shared_experts",
-                reduce_results=False,
+            self.shared_experts = GatedMLP(
+                config, width, quant_config, f"{prefix}.shared_experts", reduce_results=False
             )
         self.experts = FusedMoEFactory(
             shared_experts=self.shared_experts,
@@ -62,8 +94,7 @@ class MixtureOfExperts(nn.Module):
 
 
 def feed_forward(config: Any, layer: int, quant_config: QuantizationConfig | None) -> nn.Module:
-    # LLaDA's checkpoints have no name for this module: its projections are the block's own.
-    prefix = config.published_name(f"model.layers.{layer}.mlp.").removesuffix(".")
+    prefix = f"model.layers.{layer}.mlp"
     if getattr(config, "num_experts", None) and layer >= config.first_k_dense_replace:
         return MixtureOfExperts(config, quant_config, prefix)
-    return LlamaMLP(config.hidden_size, config.intermediate_size, "silu", quant_config, prefix=prefix)
+    return GatedMLP(config, config.intermediate_size, quant_config, prefix)

@@ -21,6 +21,7 @@ class LLaDAConfig(FamilyConfig):
         "self_attn.o_proj": "attn_out",
         "self_attn.": "",
         "mlp.gate_proj": "ff_proj",
+        "mlp.gate_up_proj": "gate_up_proj",
         "mlp.up_proj": "up_proj",
         "mlp.down_proj": "ff_out",
     }

@@ -30,13 +30,17 @@ _UNREAD = ("inv_freq", ".g_idx", ".q_scale", ".k_scale", ".v_scale")
 _NAMES_SHOWN = 5
 
 
-def packed_modules(config: Any) -> dict[str, list[str]]:
-    """For a quantization config: each fused module, with the checkpoint's names for its parts."""
+def teach_names(quant_config: Any, config: Any) -> None:
+    """Tell a quantization config what the checkpoint calls the parts of each fused module, and its head."""
     homes = {"qkv_proj": "self_attn", "gate_up_proj": "mlp"}
-    return {
+    quant_config.packed_modules_mapping = {
         fused: [config.published_name(f"{homes[fused]}.{part}").rpartition(".")[2] for part in parts]
         for fused, parts in _FUSED.items()
     }
+    # compressed-tensors' recipes take every Linear but `lm_head`, so they take a head of another name too.
+    head, targets = config.published_name("lm_head"), getattr(quant_config, "target_scheme_map", {})
+    if head != "lm_head" and "Linear" in targets and not config.tie_word_embeddings:
+        targets.setdefault(head, targets["Linear"])
 
 
 def checkpoint_names(model: nn.Module, config: Any) -> dict[str, str]:
@@ -64,8 +68,14 @@ def load_checkpoint(model: nn.Module, config: Any, weights: Iterable[tuple[str, 
             if name in expected:
                 missing.pop(name, None)
                 yield expected[name], tensor
-            elif name in placeholders or name.endswith(_UNREAD) or (
-                name.endswith(".bias") and name.replace(".bias", ".qweight") in expected and not tensor.any()
+            elif (
+                name in placeholders
+                or name.endswith(_UNREAD)
+                or (
+                    name.endswith(".bias")
+                    and name.replace(".bias", ".qweight") in expected
+                    and not tensor.any()
+                )
             ):
                 continue
             # vLLM reads every safetensors file in a folder, so tensors outside the network can turn up.
