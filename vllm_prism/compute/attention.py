@@ -10,9 +10,11 @@ import torch
 from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory
 
 # Rows are taken together while their keys and scores fit a CPU's cache.
-_GROUP_ELEMENTS = 1 << 19
+_GROUP_ELEMENTS = 1 << 21
 # A long row's queries are taken a part at a time, to bound its scores.
 _MAX_SCORES = 1 << 24
+# Below this, bfloat16 rounds a score by at most 1/64.
+_FINE_SCORES = 8
 
 
 class Attention(Protocol):
@@ -54,7 +56,11 @@ class TorchAttention:
     ) -> None:
         memory = self._memory.layers[layer]
         num_heads, head_size = key.shape[1:]
-        memory.flatten(0, 1).index_put_((self._slots,), torch.cat([key, value], 2))
+        # An indexed copy pays by the element, so channels are moved 16 bytes at a time.
+        by_slot, new = (
+            tensor.view(torch.complex128) for tensor in (memory.flatten(0, 1), torch.cat([key, value], 2))
+        )
+        by_slot.index_copy_(0, self._slots, new)
         key_vectors = memory.view(-1, head_size)
         value_vectors = key_vectors[1:]
         for tokens, num_rows, key_indexes, is_hidden in self._groups:
@@ -102,15 +108,21 @@ def _attend(
     flat = queries.reshape(len(keys), -1, keys.shape[2])
     scale = keys.shape[2] ** -0.5
 
-    def scores_less(offset: torch.Tensor) -> torch.Tensor:
-        scores = torch.baddbmm(offset, flat, keys.mT, beta=-1, alpha=scale)
+    def masked(scores: torch.Tensor) -> torch.Tensor:
         if is_hidden is not None:
             scores.view(*queries.shape[:4], -1).masked_fill_(is_hidden[:, None, :, None], -torch.inf)
         return scores
 
-    scores = scores_less(flat.new_zeros(()))
-    if scores.dtype != torch.float32:
-        # Sixteen bits round a large score too coarsely. A product sums in float32, so it is taken again less
-        # each query's best score, which leaves the scores that matter near zero, where they are precise.
-        scores = scores_less(scores.amax(2, keepdim=True))
-    return torch.bmm(scores.softmax(2), values).view(queries.shape)
+    scores = torch.baddbmm(flat.new_empty(()), flat, keys.mT, beta=0, alpha=scale)
+    if _are_coarse(scores):
+        # A product sums in float32. Taken again less each query's best score, it leaves the scores that
+        # matter near zero, where they are precise.
+        scores = torch.baddbmm(masked(scores).amax(2, keepdim=True), flat, keys.mT, beta=-1, alpha=scale)
+    return torch.bmm(masked(scores).softmax(2), values).view(queries.shape)
+
+
+def _are_coarse(scores: torch.Tensor) -> bool:
+    if scores.dtype == torch.float32:
+        return False
+    # Looking would make a GPU wait.
+    return not scores.is_cpu or max(abs(bound.item()) for bound in scores.aminmax()) > _FINE_SCORES

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import embedding_bag, linear, rms_norm, silu
+from torch.nn.functional import embedding_bag, linear, silu
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -41,9 +41,11 @@ class PackedLinear:
 
 class CpuRMSNorm(RMSNorm):
     def forward_oot(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        if residual is None:
-            return rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
-        return self.forward_oot(residual.add_(x)), residual
+        if residual is not None:
+            return self.forward_oot(residual.add_(x)), residual
+        wide = x.to(torch.float32, copy=True)
+        mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1])
+        return wide.mul_(mean_square.add_(self.variance_epsilon).rsqrt_()).to(x.dtype).mul_(self.weight)
 
 
 class CpuSiluAndMul(SiluAndMul):
