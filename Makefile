@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint benchmark gpu-check lock
+.PHONY: demo test lint benchmark gpu-check gpu-dry-run lock
 
 demo: .venv/installed
 	$(BIN)/vllm-prism demo
@@ -24,8 +24,13 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed
 
 gpu-check: .venv/installed-dev
-	$(BIN)/python -m benchmarks.gpu_compute
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU was found.")'
+	$(BIN)/pytest tests/test_attention.py tests/test_sampler.py tests/test_gpu.py
+	$(BIN)/pytest tests/test_models.py -k publishers
 	$(BIN)/python -m benchmarks.gpu
+
+gpu-dry-run: .venv/installed-dev
+	$(BIN)/python -m benchmarks.dry_run
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.11 \

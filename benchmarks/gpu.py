@@ -35,11 +35,10 @@ def start(shape: Shape, folder: Path, **arguments: Any) -> Any:
     began = time.perf_counter()
     llm = engine_here(write_checkpoint(shape, folder, with_weights=False), load_format="dummy", **arguments)
     runner = llm.llm_engine.model_executor.driver_worker.model_runner
-    if runner.path is runner.plain_path:
+    if not runner.execution.is_fast:
         raise SystemExit("The fast path failed its start-up check.")
-    print(
-        f"  start-up: {time.perf_counter() - began:.0f} s, KV cache {runner._memory.pool.nbytes / 2**30:.1f} GiB"
-    )
+    seconds, cache_gib = time.perf_counter() - began, runner._memory.pool.nbytes / 2**30
+    print(f"  start-up: {seconds:.0f} s, KV cache {cache_gib:.1f} GiB")
     return llm
 
 
@@ -51,7 +50,8 @@ def time_engine(llm: Any, shape: Shape) -> Measurement:
         steps, tokens = len(run.layouts), sum(len(layout.places) for layout in run.layouts)
         print(
             f"  {name}: {run.seconds:.2f} s, {steps} steps of {1e3 * run.seconds / steps:.2f} ms and "
-            f"{tokens / steps:.0f} tokens, {run.flops(shape) / run.seconds / rate:.0%} of {rate / 1e12:.0f} TFLOP/s",
+            f"{tokens / steps:.0f} tokens, "
+            f"{run.flops(shape) / run.seconds / rate:.0%} of {rate / 1e12:.0f} TFLOP/s",
             flush=True,
         )
         return run

@@ -1,4 +1,4 @@
-"""Rewrites SmolLM2-135M-Instruct as a Fast-dLLM v2 checkpoint, to try the engine on real language with no GPU.
+"""Rewrites SmolLM2-135M-Instruct as a Fast-dLLM v2 checkpoint, to try real language with no GPU.
 
     python examples/smollm2.py smollm2
     vllm serve smollm2 --prism-initial-width 8 --sampler prism

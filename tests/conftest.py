@@ -17,7 +17,7 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 
 def pytest_collection_modifyitems(config, items):
-    """With no GPU, test_gpu_path.py runs the tests marked `triton` under its interpreter, in a new process."""
+    """With no GPU, test_gpu_path.py runs the tests marked `triton` under its interpreter."""
     if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("triton")])
         items[:] = [item for item in items if not item.get_closest_marker("triton")]
@@ -51,7 +51,7 @@ def engine():
             llm = LLM(str(path), **defaults | arguments)
         kept.append(llm)
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
-        assert runner.device.type == "cpu" or runner.path is not runner.plain_path, "the fast path failed"
+        assert runner.device.type == "cpu" or runner.execution.is_fast, "the fast path failed"
         return llm
 
     return start

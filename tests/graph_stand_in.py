@@ -1,7 +1,7 @@
 """A stand-in for a GPU's graphs and attention kernels, so that `KernelPath` computes real values on a CPU.
 
-As a CUDA graph does, a `RecordedGraph` keeps each operation with the memory that it used, and runs no Python when
-it is replayed. So whatever was not in a tensor at a fixed address when it was captured stays as it was then.
+As a CUDA graph does, a `RecordedGraph` keeps each operation with the memory that it used, and runs no Python
+when it is replayed. So whatever was not in a tensor at a fixed address stays as it was when captured.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from vllm.platforms import current_platform
 from tests.reference.kernels import STAND_IN_KERNELS
 from vllm_prism.compute.kernel_attention import AttentionKernels
 from vllm_prism.engine import compilation
+from vllm_prism.engine.execution import Execution
 from vllm_prism.engine.paths import KernelPath
-from vllm_prism.engine.runner import PrismModelRunner
 from vllm_prism.models import attention_op
 
 _recording = []
@@ -119,8 +119,10 @@ def kernel_path_on_a_cpu(kernels=STAND_IN_KERNELS):
     kernels = AttentionKernels(kernels.name, _as_one_launch(kernels.write), _as_one_launch(kernels.attend))
     stream = SimpleNamespace(synchronize=lambda: None)
 
-    def fast_path(runner):
-        return KernelPath(runner.vllm_config, runner.model, runner.plain_path.sampler, kernels, runner.device)
+    def fast_path(execution):
+        return KernelPath(
+            execution._vllm_config, execution._model, execution.plain_path.sampler, kernels, execution._device
+        )
 
     def configure(vllm_config):
         compilation._configure_for_gpu(vllm_config)
@@ -143,6 +145,6 @@ def kernel_path_on_a_cpu(kernels=STAND_IN_KERNELS):
             lambda *args: contextlib.nullcontext(SimpleNamespace(stream=stream)),
         ),
         mock.patch.object(compilation, "_configure_for_cpu", configure),
-        mock.patch.object(PrismModelRunner, "_fast_path", fast_path),
+        mock.patch.object(Execution, "_fast_path", fast_path),
     ):
         yield

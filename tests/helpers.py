@@ -61,5 +61,5 @@ def logits_of(llm, tokens):
     batch.add(
         row, None, RowStyle(causal_block=llm.model_config.hf_config.conventions.attention_block(32)), None
     )
-    hidden = runner.path.hidden_states(batch.pack(), runner._memory)
+    hidden = runner.execution.path.hidden_states(batch.pack(), runner._memory)
     return runner.model.compute_logits(hidden)[: len(tokens)].cpu()

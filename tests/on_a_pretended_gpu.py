@@ -36,7 +36,7 @@ from vllm_prism.models.decoder import DiffusionDecoder
 registry._run_in_subprocess = lambda function: function()
 
 SHAPE = Shape(hidden=256, layers=2, heads=2, kv_heads=1, mlp=384, vocab=512, experts=8, routed=2)
-# By family, the checkpoint's names for a layer, its fused attention projections, its gate and up, and its down.
+# By family, the checkpoint's names for a layer, its attention projections, its gate and up, and its down.
 QWEN = (
     "model.layers.0",
     "self_attn.q_proj self_attn.k_proj self_attn.v_proj",

@@ -38,7 +38,7 @@ def search(llm):
 
 
 def is_fast(llm):
-    return runner_of(llm).path is not runner_of(llm).plain_path
+    return runner_of(llm).execution.is_fast
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def test_graphs_give_the_eager_tokens(engine, graph_engine, family):
     ("changes", "modes"),
     [
         ({"cudagraph_mode": "PIECEWISE"}, "PIECEWISE NONE"),
-        ({"cudagraph_mode": "NONE"}, "NONE"),
+        ({"cudagraph_mode": "NONE", "backend": "inductor"}, "NONE"),
         ({"mode": 0}, "FULL NONE"),
     ],
     ids=str,
@@ -160,7 +160,7 @@ def wrong_sampler():
 
 @contextlib.contextmanager
 def warnings_of_the_runner():
-    with mock.patch.object(logging.getLogger("vllm.vllm_prism.engine.runner"), "warning") as warning:
+    with mock.patch.object(logging.getLogger("vllm.vllm_prism.engine.execution"), "error") as warning:
         messages = []
         warning.side_effect = lambda message, *args, **unused: messages.append(message % args)
         yield messages

@@ -55,5 +55,5 @@ def test_quantized_model_computes_what_its_tensors_stand_for(engine, tmp_path, f
         state_quantization(folder, config)
     llm = engine(folder, **SMALL, **({"quantization": "fp8"} if scheme == "fp8" else {}))
     assert runner_of(llm).model.model.layers[1].self_attn.o_proj.quant_config
-    # fp8 rounds the activations too. Against the tensors before rounding, 4 bits would be off by 0.2 and more.
+    # fp8 rounds the activations too.
     assert_close_to(Network(folder, tensors=tensors), llm, tolerance=0.15 if "fp8" in scheme else 0.03)

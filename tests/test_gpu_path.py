@@ -141,9 +141,11 @@ def test_profile_covers_the_largest_step_and_spares_the_pool(engine):
     llm = engine("llada", max_model_len=128, max_num_batched_tokens=320)
     runner = runner_of(llm)
     pool = runner._memory.pool[1:64].fill_(1)
-    with mock.patch.object(runner.path, "hidden_states", wraps=runner.path.hidden_states) as spy:
-        with mock.patch.object(runner.vllm_config.cache_config, "kv_cache_memory_bytes", None):
-            runner.profile_run(randomize_inputs=False)
+    with (
+        mock.patch.object(runner.execution, "run", wraps=runner.execution.run) as spy,
+        mock.patch.object(runner.vllm_config.cache_config, "kv_cache_memory_bytes", None),
+    ):
+        runner.profile_run(randomize_inputs=False)
     forward = spy.call_args.args[0]
     assert len(forward.tokens) == len(forward.layout.reads) == 320 and forward.layout.key_lengths.max() == 128
     assert (pool == 1).all()

@@ -31,7 +31,8 @@ CARDS = {
 # What vLLM's compiled libraries link against. Each of the driver's functions answers "no device".
 _DRIVER_FUNCTIONS = """cuInit cuGetProcAddress_v2 cuPointerGetAttribute cuTensorMapEncodeTiled cuCtxGetCurrent
     cuCtxSetCurrent cuDeviceGetAttribute cuDevicePrimaryCtxRetain cuGetErrorString cuMemAddressFree
-    cuMemAddressReserve cuMemCreate cuMemGetAllocationGranularity cuMemMap cuMemRelease cuMemSetAccess cuMemUnmap"""
+    cuMemAddressReserve cuMemCreate cuMemGetAllocationGranularity cuMemMap cuMemRelease cuMemSetAccess
+    cuMemUnmap"""
 
 
 class Stream(contextlib.nullcontext):
@@ -97,7 +98,8 @@ def _pretend_in_torch(card: Card) -> None:
         max_threads_per_multi_processor=2048,
         regs_per_multiprocessor=65536,
     )
-    idle = "set_device set_device_index synchronize empty_cache empty_host_cache manual_seed_all set_stream _lazy_init"
+    idle = """set_device set_device_index synchronize empty_cache empty_host_cache manual_seed_all set_stream
+        _lazy_init"""
     streams = "current_stream default_stream stream Stream Event device_index"
     replace_everywhere(
         **dict.fromkeys(idle.split(), _constant()),

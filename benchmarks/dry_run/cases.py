@@ -74,6 +74,7 @@ def describe(outcome: Outcome) -> str:
 
     return (
         f"{len(outcome.steps)} steps, each with {', '.join(map(counts, TARGETS | LIMITS))}; "
-        f"{len(outcome.compiled_at_start)} kernels compiled at start-up, {len(outcome.compiled_later)} later; "
+        f"{len(outcome.compiled_at_start)} kernels compiled at start-up, "
+        f"{len(outcome.compiled_later)} later; "
         f"KV cache {outcome.cache_bytes / 2**30:.1f} GiB, peak {outcome.peak_bytes / 2**30:.1f} GiB"
     )

@@ -21,8 +21,8 @@ from benchmarks.dry_run.card import Card, replace_everywhere
 
 _COMPILED_LIBRARIES = ("_C", "_moe_C", "_C_cache_ops", "_vllm_fa2_C", "_vllm_fa3_C")
 _CONTEXT_BYTES = 550 << 20
-# Calls under these functions are the stand-in's own, except for those under `_as_on_a_gpu`. The first three are
-# how torch reaches a dispatch mode, and the fourth how it reports a freed tensor.
+# Calls under these functions are the stand-in's own, except for those under `_as_on_a_gpu`.
+# The first three are how torch reaches a dispatch mode, and the fourth how it reports a freed tensor.
 _STAND_IN_FUNCTIONS = {
     "find_torch_dispatch_rule",
     "_disable_dynamo.<locals>.inner",

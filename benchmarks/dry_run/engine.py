@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from benchmarks.dry_run import card as cards
 from benchmarks.dry_run.device import Device
 
-_WORKER_METHODS = "init_device load_model determine_available_memory initialize_from_config compile_or_warm_up_model execute_model"
+_WORKER_METHODS = """init_device load_model determine_available_memory initialize_from_config
+    compile_or_warm_up_model execute_model"""
 
 
 class Outcome(NamedTuple):
@@ -46,7 +47,7 @@ def pretend(card: cards.Card, bytes_in_use: int = 0) -> Device:
 
 
 def run_search(device: Device, folder: Path, flags: list[str], **settings: Any) -> Outcome:
-    """Start as `vllm serve` would. Inductor needs a real device, so the compiler's pieces stay as Dynamo traced them."""
+    """Start as `vllm serve` would. Inductor needs a real device, so Dynamo's pieces run as traced."""
     from vllm import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
     from vllm.usage.usage_lib import UsageContext
@@ -89,7 +90,7 @@ def run_search(device: Device, folder: Path, flags: list[str], **settings: Any) 
         + ["a Dynamo graph"] * (dynamo_counters["stats"]["unique_graphs"] - num_traced),
         runner._memory.pool.nbytes,
         device.peak_bytes,
-        runner.path is not runner.plain_path,
+        runner.execution.is_fast,
     )
 
 

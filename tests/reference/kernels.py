@@ -66,12 +66,13 @@ def attention_error(
             expected.append(_dense_attention(query, key, value, own, causal_block))
         query, key, value = map(torch.cat, zip(*fresh, strict=True))
         attention(layer, query, key, value, output := torch.full_like(query, torch.nan))
-        errors.append((output - torch.cat(expected)).abs().max())
+        needed = layout.reads if layer == _NUM_LAYERS - 1 else slice(None)
+        errors.append((output - torch.cat(expected))[needed].abs().max())
     return torch.stack(errors).max().item()
 
 
 def padded_attention(kernels: AttentionKernels, memory: PageMemory, layout: Layout) -> Attention:
-    """`KernelAttention` with spare tokens, sequences and pages, as in a graph. Padding must come out as zeros."""
+    """`KernelAttention` with spare tokens, sequences and pages. Padding must come out as zeros."""
     sequences, num_tokens = Sequences.of(layout), len(layout.places)
     shape = LaunchShape(num_tokens + 5, len(sequences.key_lengths) + 9, 64, 16)
     arrays = [

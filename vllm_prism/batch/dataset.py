@@ -58,7 +58,13 @@ def place_on_cluster(workers: int | None, engine_arguments: Mapping[str, Any], s
     ranks = engine_arguments.get("tensor_parallel_size", 1)
     if not isinstance(ranks, int) or ranks < 1:
         raise ValueError(f"tensor_parallel_size must be a whole number, at least 1, got {ranks!r}")
-    return place([node["Resources"] for node in ray.nodes() if node["Alive"]], workers, ranks, spare_cpus)
+    placement = place(
+        [node["Resources"] for node in ray.nodes() if node["Alive"]], workers, ranks, spare_cpus
+    )
+    if not placement.num_gpus:
+        # The engines say so too, but their logs stay on the workers.
+        warnings.warn("No usable GPU was found on Ray's nodes, so the model runs on CPUs.", stacklevel=1)
+    return placement
 
 
 def map_workers(

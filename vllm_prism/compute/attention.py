@@ -23,7 +23,10 @@ class Attention(Protocol):
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
     ) -> None:
-        """Write `key` and `value` to their pages, and then attend into `output`."""
+        """Write `key` and `value` to their pages, and attend into `output`.
+
+        Of the last layer's output, only the tokens that are read need be filled.
+        """
 
 
 class _Group(NamedTuple):
@@ -49,57 +52,66 @@ class TorchAttention:
         self._device = memory.pool.device
         table, slots = memory.locate(layout)
         self._slots = torch.from_numpy(slots).to(self._device)
-        self._groups = list(self._find_groups(layout, table))
+        _, _, num_heads, _ = memory.keys[0].shape
+        key_slots = (table[:, :, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).reshape(len(table), 1, -1)
+        self._key_indexes = 2 * num_heads * key_slots + 2 * np.arange(num_heads)[:, None]
+        self._key_lengths = layout.key_lengths
+        self._groups = list(self._find_groups(layout.query_lengths, layout.visible))
+        self._reads = torch.from_numpy(layout.reads).to(self._device)
+        visible_to_reads = None if layout.visible is None else layout.visible[layout.reads]
+        self._read_groups = list(self._find_groups(layout.read_counts, visible_to_reads))
 
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
     ) -> None:
         memory = self._memory.layers[layer]
-        num_heads, head_size = key.shape[1:]
         # An indexed copy pays by the element, so channels are moved 16 bytes at a time.
-        by_slot, new = (
-            tensor.view(torch.complex128) for tensor in (memory.flatten(0, 1), torch.cat([key, value], 2))
-        )
-        by_slot.index_copy_(0, self._slots, new)
-        key_vectors = memory.view(-1, head_size)
-        value_vectors = key_vectors[1:]
-        for tokens, num_rows, key_indexes, is_hidden in self._groups:
-            batched = (num_rows * num_heads, -1, head_size)
-            keys = key_vectors.index_select(0, key_indexes).view(batched)
-            values = value_vectors.index_select(0, key_indexes).view(batched)
-            # [row, key head, query, query head of that key head, channel]
-            shape = (num_rows, -1, num_heads, query.shape[1] // num_heads, head_size)
-            queries, outputs = (
-                query[tokens].view(shape).transpose(1, 2),
-                output[tokens].view(shape).transpose(1, 2),
-            )
-            size = max(1, _MAX_SCORES // (len(key_indexes) * shape[3]))
-            if queries.shape[2] <= size:
-                outputs.copy_(_attend(queries, keys, values, is_hidden))
-                continue
-            for start in range(0, queries.shape[2], size):
-                part = slice(start, start + size)
-                own_mask = None if is_hidden is None else is_hidden[:, part]
-                outputs[:, :, part] = _attend(queries[:, :, part], keys, values, own_mask)
+        by_slot = memory.flatten(0, 1).view(torch.complex128)
+        by_slot.index_copy_(0, self._slots, torch.cat([key, value], 2).view(torch.complex128))
+        if layer < self._memory.num_layers - 1:
+            _attend_by_group(self._groups, memory, query, output)
+            return
+        query = query.index_select(0, self._reads)
+        _attend_by_group(self._read_groups, memory, query, attended := torch.empty_like(query))
+        output.index_copy_(0, self._reads, attended)
 
-    def _find_groups(self, layout: Layout, table: np.ndarray) -> Iterator[_Group]:
+    def _find_groups(self, query_lengths: np.ndarray, visible: np.ndarray | None) -> Iterator[_Group]:
         _, _, num_heads, head_size = self._memory.keys[0].shape
-        slots = (table[:, :, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).reshape(len(table), 1, -1)
-        key_indexes = 2 * num_heads * slots + 2 * np.arange(num_heads)[:, None]
-        shapes = zip(layout.query_lengths.tolist(), layout.key_lengths.tolist(), strict=True)
+        shapes = zip(query_lengths.tolist(), self._key_lengths.tolist(), strict=True)
         row = token = 0
         for (num_queries, num_keys), alike in groupby(shapes):
             end = row + len(list(alike))
             size = max(1, _GROUP_ELEMENTS // (num_heads * num_keys * (2 * head_size + num_queries)))
             while num_rows := min(size, end - row):
                 tokens = slice(token, token + num_rows * num_queries)
-                indexes = torch.from_numpy(key_indexes[row : row + num_rows, :, :num_keys].ravel())
+                indexes = torch.from_numpy(self._key_indexes[row : row + num_rows, :, :num_keys].ravel())
                 is_hidden = None
-                if layout.visible is not None and layout.visible[tokens].min() < num_keys:
-                    visible = torch.from_numpy(layout.visible[tokens]).to(self._device)
-                    is_hidden = torch.arange(num_keys, device=self._device) >= visible.view(num_rows, -1, 1)
+                if visible is not None and visible[tokens].min() < num_keys:
+                    limits = torch.from_numpy(visible[tokens]).to(self._device)
+                    is_hidden = torch.arange(num_keys, device=self._device) >= limits.view(num_rows, -1, 1)
                 yield _Group(tokens, num_rows, indexes.to(self._device), is_hidden)
                 row, token = row + num_rows, tokens.stop
+
+
+def _attend_by_group(
+    groups: list[_Group], memory: torch.Tensor, query: torch.Tensor, output: torch.Tensor
+) -> None:
+    num_heads, head_size = memory.shape[2], query.shape[2]
+    key_vectors = memory.view(-1, head_size)
+    value_vectors = key_vectors[1:]
+    for tokens, num_rows, key_indexes, is_hidden in groups:
+        batched = (num_rows * num_heads, -1, head_size)
+        keys = key_vectors.index_select(0, key_indexes).view(batched)
+        values = value_vectors.index_select(0, key_indexes).view(batched)
+        # [row, key head, query, query head of that key head, channel]
+        shape = (num_rows, -1, num_heads, query.shape[1] // num_heads, head_size)
+        queries = query[tokens].view(shape).transpose(1, 2)
+        outputs = output[tokens].view(shape).transpose(1, 2)
+        size = max(1, _MAX_SCORES // (len(key_indexes) * shape[3]))
+        for start in range(0, queries.shape[2], size):
+            part = slice(start, start + size)
+            own_mask = None if is_hidden is None else is_hidden[:, part]
+            outputs[:, :, part] = _attend(queries[:, :, part], keys, values, own_mask)
 
 
 def _attend(

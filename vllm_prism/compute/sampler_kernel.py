@@ -1,4 +1,4 @@
-"""The sampler as one Triton kernel. A program takes one position's logits, in two passes if no filter is on."""
+"""The sampler as one Triton kernel. A program reads a position's logits in two passes, or more to filter."""
 
 import math
 from collections.abc import Sequence
@@ -194,9 +194,10 @@ def _raise_floor(
     VOCAB_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that keeps the `wanted` weight, or share of it. At a `sharpness` of 0, weight counts tokens.
+    """The highest floor that keeps the `wanted` weight, or share of it.
 
-    It bisects between two logits, and moves each bound on to a logit that occurs, so it ends at the exact one.
+    It bisects between two logits, and moves each bound on to a logit that occurs, so it ends at the exact
+    one. At a `sharpness` of 0 each token weighs 1.
     """
     total, low, _ = _split(logits, is_drawable, floor, best_logit, sharpness, VOCAB_SIZE, TILE)
     if IS_SHARE:

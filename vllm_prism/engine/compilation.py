@@ -13,7 +13,7 @@ _ATTENTION_OP = "vllm::prism_attention"
 
 
 def padded(num_tokens: int) -> int:
-    """The next size that kernels are warmed up for. A matrix product works in tiles as large as these steps."""
+    """The next size that kernels are warmed up for. The steps are within a matrix product's tile."""
     step = 16 if num_tokens <= 64 else 32 if num_tokens <= 512 else 64 if num_tokens <= 1024 else 128
     return num_tokens + -num_tokens % step
 

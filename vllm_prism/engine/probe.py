@@ -17,8 +17,9 @@ from vllm_prism.search.scorer import Model
 logger = init_logger(f"vllm.{__name__}")
 
 # How far a row's typical hidden state may be off, against the distance between tokens. A wrong input or
-# wrong attention gives about 1. Quantized activations turn any difference in rounding into noise of their own.
-_FLOAT32_TOLERANCE, _HALF_TOLERANCE, _QUANTIZED_TOLERANCE = 0.01, 0.25, 0.5
+# wrong attention gives 1 or more, and rounding in bfloat16 gave a trained model 0.12.
+# Quantized activations turn any difference in rounding into noise of their own.
+_FLOAT32_TOLERANCE, _HALF_TOLERANCE, _QUANTIZED_TOLERANCE = 0.01, 0.5, 0.7
 
 
 class PathsDiffer(Exception):

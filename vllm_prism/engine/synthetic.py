@@ -16,7 +16,7 @@ _PROBED_LENGTHS = 77, 13
 
 
 def largest_forward(model: Model, num_tokens: int) -> Forward:
-    """The one of this size that needs most memory: the longest rows, read and drawn everywhere, with all filters."""
+    """Of this size, the one that needs most memory: the longest rows, drawn everywhere with all filters."""
     return masks_forward(model, num_tokens, model.max_length // PAGE_SIZE * PAGE_SIZE or model.max_length)
 
 
@@ -31,7 +31,7 @@ def masks_forward(model: Model, num_tokens: int, row_length: int = PAGE_SIZE) ->
 
 
 def probe_forwards(model: Model, vocab_size: int, token_budget: int, num_pages: int) -> list[Forward]:
-    """A step of long rows and one of short rows. Each has a row in the pool, and if there is room one in scratch."""
+    """A step of long rows and one of short rows. Each has a row in the pool and, given room, in scratch."""
     draw_tokens = random.Random(0).choices
     length = min(_PROBED_LENGTHS[0], model.max_length, (num_pages - 1) * PAGE_SIZE)
     # The pool is empty at start-up. Its last pages have the largest offsets.

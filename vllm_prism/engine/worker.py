@@ -8,7 +8,7 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_prism.compute.pages import PAGE_SIZE, pages_for
+from vllm_prism.compute.pages import pages_for
 from vllm_prism.engine.batch import MAX_ROWS
 from vllm_prism.engine.runner import PrismModelRunner
 
@@ -22,7 +22,7 @@ class PrismWorker(Worker):
     model_runner: PrismModelRunner  # type: ignore[assignment]
 
     def init_device(self) -> None:
-        """Unless the operator stated a share of the card, take vLLM's default one or as much of it as is free."""
+        """Unless the operator stated a share of the card, take vLLM's default one, or what is free."""
         config = self.cache_config
         if config.gpu_memory_utilization is not None:
             return super().init_device()
@@ -64,7 +64,7 @@ class PrismWorker(Worker):
 
     @torch.inference_mode()
     def execute_dummy_batch(self) -> None:
-        self.model_runner.dummy_run(PAGE_SIZE)
+        self.model_runner.dummy_run()
 
     def verify(
         self, prompts: list[tuple[list[int], int]], external: bool, block_length: int

@@ -5,6 +5,7 @@ checkpoint's lists and patterns of layers are matched against.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -59,7 +60,7 @@ class SelfAttention(nn.Module):
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(self._heads(query)).flatten(1), self.k_norm(self._heads(key)).flatten(1)
         query, key = self.rotary_emb(positions, query, key)
-        return attend(self.index, self._heads(query), self._heads(key), self._heads(value)).flatten(1)
+        return attend(self.index, self._heads(query), self._heads(key), self._heads(value))
 
     def _heads(self, tokens: torch.Tensor) -> torch.Tensor:
         return tokens.unflatten(1, (-1, self.head_size))
@@ -88,7 +89,7 @@ class DecoderLayer(nn.Module):
         self, attended: torch.Tensor, residual: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The part that takes each token by itself."""
-        hidden, residual = self.post_attention_layernorm(self.self_attn.o_proj(attended), residual)
+        hidden, residual = self.post_attention_layernorm(self.self_attn.o_proj(attended.flatten(1)), residual)
         return self.mlp(hidden), residual
 
 
@@ -101,7 +102,7 @@ class Trunk(nn.Module):
         config = vllm_config.model_config.hf_config
         rotary_emb = Float32RotaryEmbedding(vllm_config.model_config)
         self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             DecoderLayer(vllm_config, index, rotary_emb) for index in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)

@@ -44,7 +44,7 @@ class Row:
 
 # The statistics of a read. Probabilities are those of the untempered, unfiltered softmax.
 # BEST: the likeliest token that may be drawn. TOP: its probability. MARGIN: how far that is above the
-# runner-up's, if `commit_by` asks for it. YES: the probability of Yes as against No, if the row draws nothing.
+# runner-up's, if `commit_by` asks for it. YES: the probability of Yes against No, in a verifier's row.
 BEST, TOP, ENTROPY, MARGIN, YES = range(NUM_STATISTICS := 5)
 
 

@@ -60,7 +60,7 @@ class PrismCpuWorker(PrismWorker):
         super().load_model(load_dummy_weights=load_dummy_weights)
         torch.set_num_threads(num_threads)
         pack_weights(self.get_model(), is_compiled=bool(self.compilation_config.mode))
-        # OpenMP does not work in a forked child, so any engine that this process starts later must be spawned.
+        # OpenMP does not work in a forked child, so later engines of this process must be spawned.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 
     def determine_available_memory(self) -> int:
