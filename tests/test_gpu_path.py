@@ -120,7 +120,10 @@ def test_runner_has_every_member_that_the_inherited_worker_uses(engine):
         node.attr
         for method in worker.body
         if isinstance(method, ast.FunctionDef)
-        and method.name not in vars(PrismWorker)
+        and (
+            method.name not in vars(PrismWorker)
+            or f"super().{method.name}(" in inspect.getsource(PrismWorker)
+        )
         and not any(word in method.name for word in UNREACHABLE)
         for node in ast.walk(method)
         if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("model_runner")
@@ -134,7 +137,7 @@ def test_worker_overrides_only_methods_that_vllm_still_has():
 
     for worker in (PrismWorker, PrismCpuWorker):
         own = [name for name, member in vars(worker).items() if inspect.isfunction(member)]
-        assert {name for name in own if not hasattr(Worker, name)} <= {"verify"}
+        assert {name for name in own if not hasattr(Worker, name)} <= {"verify", "useful_cache_bytes"}
 
 
 def test_profile_covers_the_largest_step_and_spares_the_pool(engine):

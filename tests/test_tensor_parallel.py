@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.helpers import FAMILIES, GOLDEN, ask
+from tests.helpers import GOLDEN, ask
 
 SETTINGS = {
     "initial_width": 4,
@@ -31,7 +31,8 @@ with open(sys.argv[3], "w") as file:
 """
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# Fast-dLLM v2's network is Dream's.
+@pytest.mark.parametrize("family", ["llada", "dream", "llada2"])
 def test_two_ranks_give_the_tokens_of_one(engine, family, tmp_path):
     result = tmp_path / "texts.json"
     subprocess.run(
