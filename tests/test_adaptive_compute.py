@@ -8,9 +8,9 @@ import pytest
 from tests.helpers import FAMILIES, ask, every_page_is_free, user
 from vllm_prism import PrismParams, report, verify
 from vllm_prism.demo import problems
-from vllm_prism.search.quorum import is_settled
+from vllm_prism.search.quorum import has_quorum, is_settled
 from vllm_prism.search.settings import Settings
-from vllm_prism.search.voting import vote
+from vllm_prism.search.voting import Ballots
 
 PROBLEMS = problems(40, seed=8)
 SMALL = {
@@ -56,9 +56,12 @@ def test_quorum_stops_on_believed_agreement_and_resumes_otherwise(demo_llm):
         (["7", "7"], [0.9, 0.6], 9, "majority", True),
         (["7", "7"], [0.9, 0.4], 9, "majority", False),
         (["7", "8"], [0.9, 0.9], 9, "majority", False),
-        (["7", "7", "8", "8", "8"], [0.9, 0.9, 0.1, 0.1, 0.1], 9, "majority", False),
+        (["7", "7", "8", "8", "8"], [0.9, 0.9, 0.1, 0.1, 0.1], 9, "majority", True),
+        (["0.5", "1/2"], [0.9, 0.9], 9, "majority", True),
         (["7", "7", "7", "8"], [0.1] * 4, 1, "majority", True),
-        (["7", "7", "7", "8"], [0.1] * 4, 2, "majority", False),
+        (["7", "7", "7", "8"], [0.1, 0.1, 0.1, 0.9], 1, "majority", False),
+        (["7"] * 9, [0.1] * 9, 2, "majority", False),
+        (["7", "7", "8"], [0.1] * 3, 1, "majority", False),
         (["7", "7", "7"], [0.4] * 3, 1, "weighted", True),
         (["7", "7", "7"], [0.3] * 3, 1, "weighted", False),
         (["7", "7", "7"], [0.4] * 3, 1, "best", False),
@@ -66,8 +69,20 @@ def test_quorum_stops_on_believed_agreement_and_resumes_otherwise(demo_llm):
     ],
 )
 def test_when_the_rest_are_not_needed(texts, scores, unfinished, method, settled):
-    outcome = vote(texts, scores, "math", method=method)
-    assert is_settled(outcome, scores, unfinished, Settings(quorum=2, vote=method)) is settled
+    settings = Settings(quorum=2, vote=method)
+    outcome = Ballots(texts, "math", "").count(scores, method, lambda own: has_quorum(own, scores, settings))
+    assert is_settled(outcome, scores, unfinished, settings) is settled
+
+
+@pytest.mark.parametrize("method", ["majority", "weighted", "best"])
+def test_fast_preset_returns_the_believed_answer(demo_llm, method):
+    reports = solve(demo_llm, preset="fast", vote=method)
+    for found in reports:
+        if believed := {c.answer for c in found.candidates if c.score >= 0.5 and c.answer}:
+            assert found.answer in believed
+        else:
+            assert len(found.candidates) == 32
+    assert fmean(found.answer == p["answer"] for found, p in zip(reports, PROBLEMS, strict=True)) >= 0.85
 
 
 def test_fast_preset_halves_the_compute(demo_llm):

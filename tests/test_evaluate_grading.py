@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -13,7 +15,7 @@ from vllm_prism.evaluate.execution import Limits, runs_to_end
 from vllm_prism.evaluate.grading import Grader
 from vllm_prism.evaluate.metrics import accuracy_interval, paired_difference, verifier_quality
 from vllm_prism.evaluate.store import Log
-from vllm_prism.evaluate.tasks import TASKS
+from vllm_prism.evaluate.tasks import TASKS, Problem
 
 PATIENT = Limits(seconds=120)
 DOUBLE = {
@@ -85,6 +87,25 @@ def test_a_program_runs_again_only_under_other_limits(tmp_path):
 
 def test_a_program_that_never_ends_is_stopped():
     assert not runs_to_end(["import signal; signal.pause()"], Limits(seconds=0.3))
+    assert not runs_to_end(["while True: pass"], Limits(seconds=0.3))
+
+
+def test_waiting_for_a_processor_is_not_held_against_a_program():
+    core = min(os.sched_getaffinity(0))
+    program = f"import os, time\nos.sched_setaffinity(0, [{core}])\nwhile time.process_time() < 0.3: pass"
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(runs_to_end, [[program]] * 8, [Limits(seconds=1)] * 8))
+
+
+def test_only_verdicts_that_no_clock_decided_are_kept(tmp_path, capsys):
+    problems, path = [Problem("?", r"2\sqrt{2}")], tmp_path / "grades.jsonl"
+    released = {"problem": 0, "answer": r"\sqrt{8}", "correct": False, "limits": None}
+    path.write_text(f'{{"format": 1}}\n{json.dumps(released)}\n')
+    replies = [(0, rf"\boxed{{{answer}}}") for answer in (r"\sqrt{8}", "3", r"\sum_{k=1}^{10^9} \sin(k^k)")]
+    for _ in range(2):
+        assert grade(problems, replies, None, tmp_path) == [True, False, False]
+        assert "could not be compared by value" in capsys.readouterr().err
+        assert [entry["answer"] for entry in Log(path, {}).read()[1:]] == ["3", r"\sqrt{8}"]
 
 
 def test_memory_is_limited():

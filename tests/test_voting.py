@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import math
+import queue
 import subprocess
 import sys
 import time
@@ -7,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +19,7 @@ from vllm_prism.search.voting import METHODS, Ballots, same_answer, vote
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 ROOT = Path(__file__).parents[1]
+ROOTS_OF_EIGHT = (r"\sqrt{8}", r"2\sqrt{2}", r"\frac{4}{\sqrt{2}}")
 HOSTILE = {
     "tower": "9^{9^{9^{9}}}",
     "exponent": "1E999999999",
@@ -180,25 +184,54 @@ def test_hostile_code_loses(code: str) -> None:
 
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_hostile_answer_spoils_nothing(name: str, helper: subprocess.Popen[bytes]) -> None:
-    start = time.monotonic()
     result = vote(boxed(HOSTILE[name], r"\sqrt{8}", r"2\sqrt{2}", "3"))
-    assert time.monotonic() - start < 1
     assert result.ranking == [1, 2, 0, 3]
     assert symbolic._helper.process is helper
     assert helper.poll() is None
 
 
 @pytest.mark.usefixtures("helper")
-def test_a_vote_that_runs_out_of_time_compares_as_text_and_delays_no_other() -> None:
+def test_a_vote_that_runs_out_of_time_compares_as_text_and_says_so(monkeypatch: pytest.MonkeyPatch) -> None:
     slow = [HOSTILE["sum"] + f"+{number}" for number in (1, 2, 3, 4, 5, 6, 6)]
+    children, fork = [], symbolic._helper.fork
+    monkeypatch.setattr(symbolic._helper, "fork", lambda: children.append(None) or fork())
+    result = vote(boxed(*slow))
+    assert result.index == 5 and "took too long" in result.notes[0]
+    assert len(children) == math.ceil(symbolic.SECONDS_PER_VOTE / symbolic.SECONDS_PER_QUESTION)
+    assert same_answer(slow[0], "2") is None
+
+
+def test_a_vote_that_waits_for_a_processor_is_the_same_and_delays_no_other(
+    helper: subprocess.Popen[bytes], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    texts, fork, stopped = boxed("3", "3", *ROOTS_OF_EIGHT), symbolic._helper.fork, queue.Queue()
+
+    def fork_and_stop():
+        monkeypatch.undo()
+        connection = fork()
+        child = max(psutil.Process(helper.pid).children(), key=lambda child: (child.create_time(), child.pid))
+        child.suspend()
+        stopped.put(child)
+        return connection
+
+    monkeypatch.setattr(symbolic._helper, "fork", fork_and_stop)
     with ThreadPoolExecutor(1) as pool:
-        start = time.monotonic()
-        stuck = pool.submit(vote, boxed(*slow))
-        time.sleep(0.05)
-        assert vote(boxed("x", "2y", "y + y")).index == 1
-        assert not stuck.done()
-        assert stuck.result().index == 5
-        assert time.monotonic() - start < 1
+        starved = pool.submit(vote, texts)
+        child = stopped.get(timeout=60)
+        try:
+            assert vote(texts).index == 2
+            time.sleep(2 * symbolic.SECONDS_PER_VOTE)
+            assert not starved.done()
+        finally:
+            child.resume()
+        assert (starved.result().index, starved.result().notes) == (2, [])
+
+
+@pytest.mark.usefixtures("helper")
+def test_many_votes_at_once_agree() -> None:
+    with ThreadPoolExecutor(32) as pool:
+        results = pool.map(vote, [boxed("3", "3", *ROOTS_OF_EIGHT)] * 32)
+    assert {(result.answer, *result.notes) for result in results} == {(r"\sqrt{8}",)}
 
 
 @pytest.mark.parametrize("frame", ["%s", r"\text{%s}", r"\operatorname{%s}(1)", r"\sin(\text{%s})", "x_{%s}"])

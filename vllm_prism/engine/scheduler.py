@@ -24,6 +24,7 @@ from vllm_prism.engine.job import Job
 from vllm_prism.engine.messages import RESOLVED_KEY, PrismRunnerOutput, PrismSchedulerOutput
 from vllm_prism.engine.sequence_group import worst_case_pages
 from vllm_prism.engine.waiting import Order, WaitingLine
+from vllm_prism.search import symbolic
 from vllm_prism.search.canvas import Canvas
 from vllm_prism.search.settings import Settings
 
@@ -59,6 +60,7 @@ class PrismScheduler(SchedulerInterface):
         )
         self._num_pages = self.pool.get_num_free_blocks()
         self._voters = ThreadPoolExecutor(_NUM_VOTERS, thread_name_prefix="prism-vote")
+        symbolic.warm_up()
 
         self._waiting = WaitingLine()
         self._running: dict[str, Job] = {}

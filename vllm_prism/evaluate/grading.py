@@ -1,6 +1,7 @@
 """Whether a reply is right."""
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,27 +31,33 @@ class Grader:
         self._verdicts: dict[tuple[int, str], bool] = {
             (entry["problem"], entry["answer"]): entry["correct"]
             for entry in log.read()
-            if entry["limits"] == self._stamp
+            # Without `timed_by`, the limit was on wall time, which a right answer can miss on a busy machine.
+            if entry["limits"] == self._stamp and (entry["correct"] or "timed_by" in entry)
         }
 
     def grade(self, replies: Iterable[Reply]) -> dict[Reply, bool]:
         kind = "code" if self._limits else "math"
         answers = {(index, text): (index, extract_answer(text, kind) or "") for index, text in set(replies)}
         new = sorted(set(answers.values()) - self._verdicts.keys())
-        # A core each, so that programs don't run each other out of time.
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if self._limits else 1)
         try:
             verdicts = zip(new, pool.map(self._is_right, new), strict=True)
             for (index, answer), correct in tracked(verdicts, len(new), "grading"):
-                self._verdicts[index, answer] = correct
-                self._log.append(
-                    {"problem": index, "answer": answer, "correct": correct, "limits": self._stamp}
-                )
+                self._verdicts[index, answer] = bool(correct)
+                if correct is None:
+                    print(
+                        f"Problem {index + 1}: {answer[:60]!a} could not be compared by value with the "
+                        "reference. It counts as wrong, and the next run tries again.",
+                        file=sys.stderr,
+                    )
+                else:
+                    verdict = {"problem": index, "answer": answer, "correct": correct}
+                    self._log.append(verdict | {"limits": self._stamp, "timed_by": "processor"})
         finally:
             pool.shutdown(cancel_futures=True)
         return {reply: self._verdicts[answer] for reply, answer in answers.items()}
 
-    def _is_right(self, attempt: tuple[int, str]) -> bool:
+    def _is_right(self, attempt: tuple[int, str]) -> bool | None:
         index, answer = attempt
         problem = self._problems[index]
         if self._limits is None:

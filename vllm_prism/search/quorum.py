@@ -42,13 +42,25 @@ def _promise(twins: list[Trajectory]) -> tuple[float, float]:
     return twins[0].score, twins[0].draft.log_probability()
 
 
+def has_quorum(members: Sequence[int], scores: Sequence[float], settings: Settings) -> bool:
+    """Whether enough of these candidates are believed. With no quorum asked for, any are."""
+    return _num_believed(members, scores, settings) >= settings.quorum
+
+
 def is_settled(vote: Vote, scores: Sequence[float], num_unfinished: int, settings: Settings) -> bool:
-    """Whether a quorum of believed candidates backs the winner, or no others could outvote it."""
-    if vote.answer is None:
+    """Whether a quorum of believed candidates backs the winner, or the unfinished could not unseat it."""
+    if not vote.groups:
         return False
-    backers = [score for answer, score in zip(vote.answers, scores, strict=True) if answer == vote.answer]
-    if sum(score >= settings.quorum_score for score in backers) >= settings.quorum:
+    winners, *rivals = vote.groups
+    if has_quorum(winners, scores, settings):
         return True
+    most_believed = max((_num_believed(rival, scores, settings) for rival in rivals), default=0)
+    if most_believed + num_unfinished >= settings.quorum:
+        return False
     # A candidate adds at most 1 to a count, or to a sum of scores.
     lead, runner_up = [*vote.votes.values(), 0][:2]
     return settings.vote != "best" and lead - runner_up > num_unfinished
+
+
+def _num_believed(members: Sequence[int], scores: Sequence[float], settings: Settings) -> int:
+    return sum(scores[index] >= settings.quorum_score for index in members)

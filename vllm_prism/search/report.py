@@ -39,7 +39,7 @@ class SearchReport:
         forks: Trajectories made by branching.
         pruned: Trajectories dropped by prunes, or left unfinished by a quorum.
         settings: As resolved, with the seed.
-        notes: Where the search differed from what was asked, in words.
+        notes: Where the search differed from what was asked, or why its vote means little, in words.
         trace: One entry a step if `trace` was set, else None.
     """
 

@@ -9,7 +9,7 @@ from vllm_prism.search.canvas import Canvas
 from vllm_prism.search.denoiser import Denoiser
 from vllm_prism.search.draft import Draft
 from vllm_prism.search.ending import End, Ending, Stops
-from vllm_prism.search.quorum import Paused, is_settled
+from vllm_prism.search.quorum import Paused, has_quorum, is_settled
 from vllm_prism.search.report import Candidate, SearchReport
 from vllm_prism.search.rows import Rounds
 from vllm_prism.search.schedule import Schedule
@@ -160,18 +160,29 @@ class Search:
             forks=self._num_forks,
             pruned=self._num_pruned,
             settings=settings.model_dump(mode="json"),
-            notes=notes,
+            notes=[*notes, *vote.notes, *_weaknesses(candidates, settings)],
             trace=self._trace.steps if self._trace else None,
         )
 
     def _vote(self) -> voting.Vote:
-        return self._read_ballots().count(self._scores, self.settings.vote)
+        scores, settings = self._scores, self.settings
+        return self._read_ballots().count(
+            scores, settings.vote, lambda members: has_quorum(members, scores, settings)
+        )
 
     def _read_ballots(self) -> voting.Ballots:
         if self._ballots is None:
             texts = [self._prefill + hypothesis.text for hypothesis in self.finished]
             self._ballots = voting.Ballots(texts, self.settings.task, self._question)
         return self._ballots
+
+
+def _weaknesses(candidates: list[Candidate], settings: Settings) -> Iterator[str]:
+    """Why a search's vote means less than its agreement suggests."""
+    if settings.initial_width > 1 and all(candidate.finish_reason == "length" for candidate in candidates):
+        yield f"every candidate was cut off at max_tokens ({settings.max_tokens})"
+    if len(candidates) > 1 and len({candidate.text for candidate in candidates}) == 1:
+        yield "every candidate has the same text, so the vote had nothing to choose from"
 
 
 def _parents(survivors: list[Trajectory], target: int, branching: str) -> Iterator[Trajectory]:

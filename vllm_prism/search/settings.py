@@ -68,7 +68,7 @@ class Settings(_Options):
     """Whether survivors get equal numbers of children, or numbers in proportion to their scores."""
     quorum: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 0
     """Finish this many different drafts at a time, most promising first, and stop once this many believed
-    candidates back the vote's winner or the vote can no longer change. 0 finishes them all."""
+    candidates agree, which wins the vote, or the vote can no longer change. 0 finishes them all."""
     quorum_score: Share = 0.5
     """The verifier's score from which a candidate counts as believed."""
 

@@ -8,17 +8,35 @@ import json
 import logging
 import os
 import socket
+import struct
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-DEADLINE_SECONDS = 0.7
-_START_SECONDS = 120.0
+# Processor time, so that a busy machine makes a vote later but not different.
+SECONDS_PER_VOTE = 0.7
+SECONDS_PER_QUESTION = 0.3
+# Only a helper that is stopped or broken takes this long.
+_PATIENCE_SECONDS = 120.0
+# The answer, and the processor time that it took.
+_REPLY = struct.Struct("?f")
 
 logger = logging.getLogger(__name__)
+
+
+class Matches(NamedTuple):
+    """What comparing some expressions by value found.
+
+    Attributes:
+        equal: Each expression that equals one of the numbers, or an earlier expression, and that one.
+        miss: Why some could not be compared, if so.
+    """
+
+    equal: dict[str, str]
+    miss: str | None
 
 
 def warm_up() -> None:
@@ -29,11 +47,10 @@ def warm_up() -> None:
         logger.warning("The maths helper did not start: %s", error)
 
 
-def match(expressions: Iterable[str], numbers: Iterable[str]) -> dict[str, str]:
-    """Map each expression that equals one of the numbers, or an earlier expression, to that one.
+def match(expressions: Iterable[str], numbers: Iterable[str]) -> Matches:
+    """Pool expressions with each other, and with numbers that are known to differ.
 
     Equality here is not transitive, so an expression is compared only with each group's first member.
-    The numbers are known to differ. Whatever is not settled by the deadline stays unmatched.
     """
     matches: dict[str, str] = {}
     try:
@@ -48,7 +65,8 @@ def match(expressions: Iterable[str], numbers: Iterable[str]) -> dict[str, str]:
                     matches[expression] = equal
     except OSError as error:
         logger.warning("The maths helper is not answering, so expressions are compared as text: %s", error)
-    return matches
+        return Matches(matches, "the maths helper did not answer")
+    return Matches(matches, "they took too long to evaluate" if connection.has_missed else None)
 
 
 class _Helper:
@@ -69,8 +87,9 @@ class _Helper:
             self._control, theirs = socket.socketpair()
             with theirs:
                 # Run as a file, it imports nothing of this package. Its own session spares it Ctrl-C.
+                script = Path(__file__).with_name("symbolic_server.py")
                 self.process = subprocess.Popen(
-                    [sys.executable, "-P", str(Path(__file__).with_name("symbolic_server.py"))],
+                    [sys.executable, "-P", str(script), str(SECONDS_PER_QUESTION), _REPLY.format],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     env=os.environ
@@ -85,7 +104,7 @@ class _Helper:
         try:
             with theirs:
                 socket.send_fds(self.start(), [b"."], [theirs.fileno()])
-            ours.settimeout(_START_SECONDS)
+            ours.settimeout(_PATIENCE_SECONDS)
             if not ours.recv(1):
                 raise ConnectionError("it exited")
         except OSError:
@@ -101,12 +120,13 @@ class _Helper:
 
 
 class _Connection:
-    """One vote's questions, under one deadline. A question that kills its child costs only that answer."""
+    """One vote's questions, within one budget. A question that kills its child costs only that answer."""
 
     def __init__(self) -> None:
         self._child: socket.socket | None = _helper.fork()
-        self._deadline = time.monotonic() + DEADLINE_SECONDS
+        self._seconds_left = SECONDS_PER_VOTE
         self._too_slow: set[str] = set()
+        self.has_missed = False
 
     def __enter__(self) -> "_Connection":
         return self
@@ -116,20 +136,20 @@ class _Connection:
 
     def ask(self, *expressions: str) -> bool:
         """Whether one expression can be evaluated, or two are equal."""
-        if time.monotonic() >= self._deadline or self._too_slow.intersection(expressions):
+        if self._seconds_left <= 0 or self._too_slow.intersection(expressions):
+            self.has_missed = True
             return False
         self._child = self._child or _helper.fork()
-        try:
-            self._child.settimeout(max(self._deadline - time.monotonic(), 1e-3))
-            self._child.sendall(json.dumps(expressions).encode() + b"\n")
-            reply = self._child.recv(1)
-        except OSError:
-            reply = b""
-        if not reply:
-            # Of a pair, the longer is the likelier culprit. Asked about again, it would use up the deadline.
+        self._child.sendall(json.dumps(expressions).encode() + b"\n")
+        if reply := self._child.recv(_REPLY.size):
+            answer, seconds = _REPLY.unpack(reply)
+        else:
+            answer, seconds, self.has_missed = False, SECONDS_PER_QUESTION, True
+            # Of a pair, the longer is the likelier culprit. Asked about again, it would use up the budget.
             self._too_slow.add(max(expressions, key=len))
             self._hang_up()
-        return reply == b"1"
+        self._seconds_left -= seconds
+        return answer
 
     def _hang_up(self) -> None:
         if self._child:

@@ -2,7 +2,8 @@
 
 Standard input is a socket on which the caller sends one connected socket per vote. A forked child greets
 on that with a byte, then answers each line, a JSON list of one expression ("can you evaluate it?") or two
-("are they equal?"), with 1 or 0. Its limits are enforced by the kernel, which needs no GIL.
+("are they equal?"), with yes or no and the processor time spent. The arguments are the limit on that time
+and the reply's `struct` format. The kernel enforces the limits, since it needs no GIL.
 """
 
 import contextlib
@@ -15,6 +16,9 @@ import re
 import resource
 import signal
 import socket
+import struct
+import sys
+import time
 import zlib
 from typing import Any, NoReturn
 
@@ -22,8 +26,6 @@ import math_verify
 import sympy
 from sympy.parsing import sympy_parser
 
-_CPU_SECONDS_PER_QUESTION = 0.3
-_CHILD_SECONDS = 5
 _MEMORY_BYTES = 1 << 30
 _MAX_MAGNITUDE = 10_000
 
@@ -98,11 +100,13 @@ def _answer(expressions: list[str]) -> bool:
 
 
 def _serve(connection: socket.socket) -> None:
-    signal.alarm(_CHILD_SECONDS)
+    seconds_per_question, reply_format = sys.argv[1:]
     connection.sendall(b".")
     for line in connection.makefile("rb"):
-        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_QUESTION)
-        connection.sendall(b"1" if _answer(json.loads(line)) else b"0")
+        signal.setitimer(signal.ITIMER_PROF, float(seconds_per_question))
+        start = time.process_time()
+        answer = _answer(json.loads(line))
+        connection.sendall(struct.pack(reply_format, answer, time.process_time() - start))
 
 
 def main() -> None:
@@ -117,9 +121,8 @@ def main() -> None:
     gc.freeze()
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    for timer in (signal.SIGALRM, signal.SIGPROF):
-        signal.signal(timer, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [timer])
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     control = socket.socket(fileno=0)
     control.setblocking(True)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

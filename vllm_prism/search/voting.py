@@ -8,7 +8,7 @@ import textwrap
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -52,6 +52,8 @@ class Vote:
         votes: Each group's count (its weight, in a weighted vote) by its best member's answer, best first.
         agreement: The winning group's share of all candidates, or of all weight; 0 if it has no answer.
         ranking: Every candidate's index, best first.
+        groups: The candidates behind each entry of `votes`.
+        notes: Where the count fell short, in words.
     """
 
     index: int
@@ -60,6 +62,8 @@ class Vote:
     votes: dict[str, float]
     agreement: float
     ranking: list[int]
+    groups: list[list[int]]
+    notes: list[str]
 
 
 class _Key(NamedTuple):
@@ -106,10 +110,13 @@ class Ballots:
         answers = {part for own in self._parts for part in own}
         return self._task == "math" and _needs_algebra(set(map(_math_key, answers)))
 
-    def count(self, merits: Sequence[float], method: str) -> Vote:
+    def count(
+        self, merits: Sequence[float], method: str, has_quorum: Callable[[list[int]], bool] = bool
+    ) -> Vote:
+        """Groups of candidates for which `has_quorum` holds rank above all the others."""
         parts = self._parts
         answers = ["; ".join(own) or None for own in parts]
-        keys = _keys([part for own in parts for part in own], self._task, self._prefix)
+        keys, miss = _keys([part for own in parts for part in own], self._task, self._prefix)
 
         groups: dict[tuple[_Key, ...], list[int]] = {}
         group_of: dict[str | None, tuple[_Key, ...]] = {}
@@ -121,11 +128,15 @@ class Ballots:
         def weight(members: Sequence[int]) -> float:
             return math.fsum(merits[index] for index in members) if method == "weighted" else len(members)
 
+        def place(key: tuple[_Key, ...]) -> tuple[bool, bool, float]:
+            return (
+                key[0].kind == "broken",
+                not has_quorum(groups[key]),
+                method != "best" and -weight(groups[key]),
+            )
+
         # The groups already stand in order of their best members, and the sort is stable.
-        order = sorted(
-            groups, key=lambda key: (key[0].kind == "broken", method != "best" and -weight(groups[key]))
-        )
-        ranked = [groups[key] for key in order]
+        ranked = [groups[key] for key in sorted(groups, key=place)]
         ranking = [index for members in (*ranked, unanswered) for index in members]
         winners = ranked[0] if ranked else []
         total = weight(ranking)
@@ -136,16 +147,21 @@ class Ballots:
             votes={str(answers[members[0]]): weight(members) for members in ranked},
             agreement=weight(winners) / total if total else len(winners) / len(parts),
             ranking=ranking,
+            groups=ranked,
+            notes=[f"some answers were compared as text and not by value, since {miss}"] if miss else [],
         )
 
 
-def same_answer(first: str | None, second: str | None) -> bool:
-    """Whether two maths answers, already extracted, are equal. A missing answer equals nothing."""
+def same_answer(first: str | None, second: str | None) -> bool | None:
+    """Whether two extracted maths answers are equal; None if that could not be worked out.
+
+    A missing answer equals nothing.
+    """
     first, second = tidy_math(first or ""), tidy_math(second or "")
     if not first or not second:
         return False
-    keys = _keys([first, second], "math", "")
-    return keys[first] == keys[second]
+    keys, miss = _keys([first, second], "math", "")
+    return None if miss else keys[first] == keys[second]
 
 
 def _checked_texts(texts: Iterable[str]) -> list[str]:
@@ -197,24 +213,25 @@ def _read(texts: Sequence[str], task: str, prefix: str) -> tuple[str, list[list[
     return task, parts
 
 
-def _keys(answers: Sequence[str], task: str, prefix: str) -> dict[str, _Key]:
-    """A key for each answer, the same for answers that are equal."""
+def _keys(answers: Sequence[str], task: str, prefix: str) -> tuple[dict[str, _Key], str | None]:
+    """A key for each answer, the same for answers that are equal; and why that may not hold, if so."""
     by_frequency = [answer for answer, _ in Counter(answers).most_common()]
     if task == "code":
-        return {answer: _code_key(answer, prefix) for answer in by_frequency}
+        return {answer: _code_key(answer, prefix) for answer in by_frequency}, None
     if task == "text":
-        return {answer: _text_key(answer) for answer in by_frequency}
+        return {answer: _text_key(answer) for answer in by_frequency}, None
     keys = {answer: _math_key(answer) for answer in by_frequency}
     if not _needs_algebra(set(keys.values())):
-        return keys
+        return keys, None
     spellings: dict[_Key, str] = {}
     for answer, key in keys.items():
         spellings.setdefault(key, answer)
     numbers = {_latex(key.value): key for key in spellings if isinstance(key.value, Fraction)}
     expressions = {spelling: key for key, spelling in spellings.items() if key.kind == "expression"}
     known = numbers | expressions
-    merged = {known[own]: known[other] for own, other in symbolic.match(expressions, numbers).items()}
-    return {answer: merged.get(key, key) for answer, key in keys.items()}
+    matches = symbolic.match(expressions, numbers)
+    merged = {known[own]: known[other] for own, other in matches.equal.items()}
+    return {answer: merged.get(key, key) for answer, key in keys.items()}, matches.miss
 
 
 def _needs_algebra(keys: set[_Key]) -> bool:
