@@ -53,7 +53,7 @@ def worker_seconds(source: Path, settings: dict) -> float:
     """From the first batch's return until the output is in place."""
     recipe = Recipe(vllm_prism.DEMO_MODEL, settings)
     job = Job(Source(source, PromptColumn()), source.with_name("timed.jsonl"), recipe)
-    with job.checkpoint.held(job.identity()):
+    with job.held():
         returns = [time.perf_counter() for _ in compute(job, 1, DEFAULT_BATCH_SIZE)]
         job.publish()
     return time.perf_counter() - returns[0]

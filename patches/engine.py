@@ -45,9 +45,9 @@ def _process_inputs(process: Callable[..., Any], processor: Any, args: Any, kwar
             )
         if intake is None or not isinstance(params, SamplingParams):
             return process(request_id, prompt, params, *args, **kwargs)
-        plain, stated = intake.split(params)
+        plain, levels = intake.split(params)
         request = process(request_id, prompt, plain, *args, **kwargs)
-        intake.settle(request.sampling_params, stated, request.prompt_token_ids)
+        intake.settle(request.sampling_params, levels, request.prompt_token_ids)
         return request
 
     with refusing():

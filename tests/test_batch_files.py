@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_prism import cli
+from vllm_prism import DEMO_MODEL, cli
 from vllm_prism.batch import readers, writers
 from vllm_prism.batch.cluster import place
 from vllm_prism.batch.job import Job, Recipe
@@ -34,7 +34,7 @@ def rows_of(path, **options):
 
 
 def job_for(source, output, overwrite=False, **settings):
-    return Job(Source(source, PromptColumn()), output, Recipe("model", settings), overwrite)
+    return Job(Source(source, PromptColumn()), output, Recipe(DEMO_MODEL, settings), overwrite)
 
 
 def answer(job, batch_size=2, batches=slice(None)):
@@ -50,7 +50,7 @@ def answer(job, batch_size=2, batches=slice(None)):
 
 def convert(source, output, **options):
     job = job_for(source, output, **options)
-    with job.checkpoint.held(job.identity()):
+    with job.held():
         answer(job, batch_size=1000)
         job.publish()
     return output
@@ -64,7 +64,7 @@ def seven(tmp_path):
 @pytest.fixture
 def interrupted(seven, tmp_path):
     job = job_for(seven, tmp_path / "out.jsonl", seed=0)
-    with job.checkpoint.held(job.identity()):
+    with job.held():
         assert answer(job, batches=slice(1, None, 2)) == [2, 3, 6]
     return job.checkpoint.folder
 
@@ -136,7 +136,7 @@ def test_a_malformed_row_spoils_only_itself(tmp_path, name, text, problem):
 )
 def test_unusable_input_is_refused_by_cause(tmp_path, capsys, name, text, cause):
     source = written(tmp_path / name, text)
-    assert cli.main(["batch", "model", str(source), str(tmp_path / "out.jsonl")]) == 2
+    assert cli.main(["batch", DEMO_MODEL, str(source), str(tmp_path / "out.jsonl")]) == 2
     assert cause in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [source]
 
@@ -283,7 +283,7 @@ def test_overwrite_never_takes_other_files(seven, tmp_path, output, cause):
 
 def test_a_resume_stages_only_the_gaps(seven, interrupted, tmp_path):
     job = job_for(seven, tmp_path / "out.jsonl", seed=0)
-    with job.checkpoint.held(job.identity()):
+    with job.held():
         with pytest.raises(ValueError, match="each of the 7 rows once"):
             job.publish()
         assert answer(job, batch_size=3) == [0, 1, 4, 5]
@@ -299,14 +299,16 @@ def test_a_resume_stages_only_the_gaps(seven, interrupted, tmp_path):
         (None, None, ["--dtype", "float16"], "engine dtype was unset and is now float16"),
         (None, None, ["--raw"], "raw was False and is now True"),
         ("in.csv", "prompt\n" + "q\n" * 7, [], "input was"),
-        ("out.jsonl.checkpoint/manifest.json", '{"format_version": 2}', [], "has format 2, not 1"),
+        ("out.jsonl.checkpoint/manifest.json", '{"format_version": 3}', [], "has format 3, not 2"),
         ("out.jsonl.checkpoint/manifest.json", "", [], "is damaged"),
     ],
 )
 def test_a_resume_of_another_run_is_refused(seven, interrupted, tmp_path, capsys, file, text, flags, cause):
     if file:
         written(tmp_path / file, text)
-    assert cli.main(["batch", "model", str(seven), str(tmp_path / "out.jsonl"), "--seed", "0", *flags]) == 2
+    assert (
+        cli.main(["batch", DEMO_MODEL, str(seven), str(tmp_path / "out.jsonl"), "--seed", "0", *flags]) == 2
+    )
     assert cause in capsys.readouterr().err
     assert len(list((interrupted / "results").iterdir())) == 2
 
@@ -314,16 +316,16 @@ def test_a_resume_of_another_run_is_refused(seven, interrupted, tmp_path, capsys
 def test_two_runs_do_not_share_a_checkpoint(seven, tmp_path):
     first, second = (job_for(seven, tmp_path / "out") for _ in range(2))
     with (
-        first.checkpoint.held({}),
+        first.held(),
         pytest.raises(ValueError, match="another run"),
-        second.checkpoint.held({}),
+        second.held(),
     ):
         pass
 
 
 def test_input_edited_during_a_run_is_not_joined_to_old_results(seven, tmp_path):
     job = job_for(seven, tmp_path / "out.jsonl")
-    with job.checkpoint.held(job.identity()):
+    with job.held():
         answer(job)
         written(seven, "prompt\n" + "q\n" * 7)
         with pytest.raises(ValueError, match="changed during the run"):

@@ -133,10 +133,10 @@ def test_answers_come_as_they_finish_and_stopping_frees_the_engine(demo_llm):
     ("arguments", "cause"),
     [
         (("--seed", 4), "other data: problem 1 differs"),
-        (("--prism-cache", "shared"), 'made with cache "adaptive", not "shared"'),
-        (("--prism-seed", 1), "made with seed unset, not 1"),
-        (("--prism-block-length", 32), "made with block_length unset, not 32"),
-        (("--dtype", "bfloat16"), 'made with dtype unset, not "bfloat16"'),
+        (("--prism-cache", "shared"), "cache was unset and is now shared"),
+        (("--prism-seed", 1), "seed was unset and is now 1"),
+        (("--prism-block-length", 32), "block_length was unset and is now 32"),
+        (("--dtype", "bfloat16"), "dtype was unset and is now bfloat16"),
     ],
 )
 def test_resuming_refuses_other_data_or_settings(arguments, cause, out):
@@ -151,13 +151,13 @@ def test_a_checkpoint_may_move_but_not_change(out, tmp_path):
     assert list(evaluate(None, out, *DEMO, "--method", "greedy", model=model)) == ["greedy"]
     weights = model / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"more")
-    with pytest.raises(ValueError, match="made with model"):
+    with pytest.raises(ValueError, match=r"model file model\.safetensors was"):
         evaluate(None, out, *DEMO, model=model)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [('{"format": 1', '{"format": 2', "has format 2"), ('{"problem": 0', "{", r"line \d+ is damaged")],
+    [('{"format": 2', '{"format": 3', "has format 3"), ('{"problem": 0', "{", r"line \d+ is damaged")],
 )
 def test_unreadable_answers_are_refused(old, new, cause, out):
     path = out / "answers" / "greedy.jsonl"

@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 
 from vllm_prism.batch.prompts import RESULT_COLUMNS
 from vllm_prism.batch.writers import flush_to_disk
+from vllm_prism.fingerprint import FREE_ARGUMENTS, changes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ENTRIES = {"lock", "manifest.json", "results", "scratch"}
 
 
@@ -29,8 +30,12 @@ class Checkpoint:
         self._manifest = folder / "manifest.json"
 
     @contextmanager
-    def held(self, identity: Mapping[str, Any]) -> Iterator[None]:
-        """Lock the folder for the run that `identity` describes. Left with no results, it is removed."""
+    def held(self, identities: Mapping[int, Mapping[str, Any]]) -> Iterator[None]:
+        """Lock the folder for a run. Left with no results, it is removed.
+
+        Args:
+            identities: What the manifest of this run says, in each format.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
         if not {entry.name for entry in self.folder.iterdir()} <= _ENTRIES:
             raise ValueError(f"{self.folder} is not a checkpoint that this version wrote; move it away")
@@ -39,7 +44,7 @@ class Checkpoint:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ValueError(f"another run is using {self.folder}") from None
-            self._adopt(json.loads(json.dumps(identity)))
+            self._adopt(json.loads(json.dumps(identities)))
             try:
                 yield
             finally:
@@ -64,7 +69,14 @@ class Checkpoint:
         finished = self.finished()
         if [rows.start for rows in finished] + [num_rows] != [0] + [rows.stop for rows in finished]:
             raise ValueError(f"{self._results} does not hold each of the {num_rows} rows once")
-        for file in map(self._file, finished):
+        return self._saved()
+
+    def reports(self) -> Iterator[dict[str, Any]]:
+        """Those of the rows that have been answered so far."""
+        return (json.loads(result["prism"]) for result in self._saved() if result["prism"])
+
+    def _saved(self) -> Iterator[dict[str, Any]]:
+        for file in map(self._file, self.finished()):
             try:
                 yield from pq.ParquetFile(file).read().to_pylist()
             except (pa.ArrowException, OSError) as error:
@@ -77,34 +89,30 @@ class Checkpoint:
     def _file(self, rows: range) -> Path:
         return self._results / f"{rows.start:012d}-{rows.stop:012d}.parquet"
 
-    def _adopt(self, identity: dict[str, Any]) -> None:
+    def _adopt(self, identities: dict[str, dict[str, Any]]) -> None:
         if self._results.is_dir() and any(self._results.iterdir()):
-            self._check_same_run(identity)
-        else:
-            self._manifest.write_text(
-                json.dumps({"format_version": FORMAT_VERSION, "run": identity}, indent=2)
-            )
-            flush_to_disk(self._manifest)
-        self._results.mkdir(exist_ok=True)
+            self._check_same_run(identities)
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()
+        draft = self.scratch / "manifest.json"
+        manifest = {"format_version": FORMAT_VERSION, "run": identities[str(FORMAT_VERSION)]}
+        draft.write_text(json.dumps(manifest, indent=2))
+        flush_to_disk(draft)
+        draft.replace(self._manifest)
+        self._results.mkdir(exist_ok=True)
 
-    def _check_same_run(self, identity: dict[str, Any]) -> None:
+    def _check_same_run(self, identities: dict[str, dict[str, Any]]) -> None:
         advice = f"To start over, delete {self.folder}"
         try:
             manifest = json.loads(self._manifest.read_text())
-            version = manifest["format_version"]
-            earlier = dict(manifest["run"]) if version == FORMAT_VERSION else None
+            version = str(manifest["format_version"])
+            earlier = dict(manifest["run"]) if version in identities else None
         except (ValueError, KeyError, TypeError, FileNotFoundError):
             raise ValueError(f"can't resume: {self._manifest} is damaged. {advice}") from None
         if earlier is None:
             raise ValueError(
                 f"can't resume: the checkpoint has format {version}, not {FORMAT_VERSION}. {advice}"
             )
-        changes = [
-            f"{name} was {earlier.get(name, 'unset')} and is now {identity.get(name, 'unset')}"
-            for name in sorted(earlier.keys() | identity.keys())
-            if earlier.get(name) != identity.get(name)
-        ]
-        if changes:
-            raise ValueError(f"can't resume with other input or settings: {'; '.join(changes)}. {advice}")
+        free = {f"engine {name}": None for name in FREE_ARGUMENTS}
+        if changed := changes(earlier | free, identities[version] | free):
+            raise ValueError(f"can't resume with other input, model or settings: {changed}. {advice}")

@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     job = _job(args)
     for file in job.source.skipped:
         print(f"Skipping {file}: not a {job.source.format} file.", file=sys.stderr)
-    with job.checkpoint.held(job.identity()):
+    with job.held():
         num_resumed = job.num_finished()
         if num_resumed < job.num_rows:
             _compute(job, num_resumed, args)

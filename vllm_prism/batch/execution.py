@@ -89,9 +89,8 @@ def compute(job: Job, workers: int | None, batch_size: int) -> Iterator[int]:
         _StagedBatches(files), override_num_blocks=len(files), num_cpus=0, concurrency=1
     )
     column = PromptColumn(raw=job.source.column.raw)
-    results = map_workers(
-        staged, placement, None, recipe.model, recipe.settings, column, recipe.engine_arguments
-    )
+    worker_arguments = recipe.model, job.settings(), column, recipe.engine_arguments, job.engine_fingerprint
+    results = map_workers(staged, placement, None, *worker_arguments)
     try:
         for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             job.save(batch)

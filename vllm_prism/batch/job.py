@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,19 +18,12 @@ from vllm_prism.batch.prompts import BadRow
 from vllm_prism.batch.readers import Row, Source
 from vllm_prism.batch.tables import batched
 from vllm_prism.batch.writers import check_destination, writer_for
+from vllm_prism.fingerprint import engine_fingerprint, resumed
 
 # Only these travel to a worker. Other columns never leave the driver, so nothing can change them.
 _REQUEST_SCHEMA = pa.schema(
     {"row": pa.int64(), "prompt": pa.string(), "messages": pa.string(), "problem": pa.string()}
 )
-# They size an engine, and are what one changes after running out of memory.
-_FREE_ON_RESUME = {
-    "tensor_parallel_size",
-    "gpu_memory_utilization",
-    "kv_cache_memory_bytes",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-}
 
 
 @dataclass(frozen=True)
@@ -42,32 +36,39 @@ class Recipe:
 
 
 class Job:
-    """Everything about a run that needs no Ray. Its checkpoint must be held from `stage` to `publish`."""
+    """Everything about a run that needs no Ray. It must be `held` from `stage` to `publish`."""
 
     def __init__(self, source: Source, output: Path, recipe: Recipe, overwrite: bool = False) -> None:
         check_destination(output, source.path, overwrite)
         self.source, self.recipe = source, recipe
         self._output, self._overwrite = output.resolve(), overwrite
         self.checkpoint = Checkpoint(self._output.with_name(self._output.name + ".checkpoint"))
-        self._digest = source.digest()
-        self.num_rows = self._survey()
-        self._writer = writer_for(output, source)
+        self._digest = ""
+        with self._same_input():
+            self.num_rows = self._survey()
+            self._writer = writer_for(output, source)
+        self.engine_fingerprint = engine_fingerprint(recipe.model, recipe.engine_arguments)
         self.num_failed = 0
         self.first_error: str | None = None
 
-    def identity(self) -> dict[str, Any]:
-        """What must not change between a run and its resumption."""
+    def held(self) -> AbstractContextManager[None]:
+        """Lock the checkpoint, if it is new or this run's."""
         source, recipe = self.source, self.recipe
-        return {
+        asked = {
             "input": self._digest,
             "column": source.column.name,
             "raw": source.column.raw,
             "encoding": source.encoding,
-            "model": recipe.model,
-            "model files": _folder_stamp(Path(recipe.model)),
             **recipe.settings,
-            **{f"engine {k}": v for k, v in recipe.engine_arguments.items() if k not in _FREE_ON_RESUME},
         }
+        in_format_1 = {"model": recipe.model, "model files": _format_1_stamp(Path(recipe.model))} | {
+            f"engine {name}": value for name, value in recipe.engine_arguments.items()
+        }
+        return self.checkpoint.held({1: asked | in_format_1, 2: asked | self.engine_fingerprint})
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `PrismParams` for the rows that are left."""
+        return resumed(self.recipe.settings, self.checkpoint.reports())
 
     def num_finished(self) -> int:
         return sum(map(len, self.checkpoint.finished()))
@@ -75,9 +76,10 @@ class Job:
     def stage(self, batch_size: int) -> list[Path]:
         """Write the prompts of unfinished rows into files of one batch each."""
         files = []
-        for requests in batched(self._unfinished(), batch_size):
-            files.append(self.checkpoint.scratch / f"batch-{requests[0]['row']}.parquet")
-            pq.write_table(pa.Table.from_pylist(requests, _REQUEST_SCHEMA), files[-1])
+        with self._same_input():
+            for requests in batched(self._unfinished(), batch_size):
+                files.append(self.checkpoint.scratch / f"batch-{requests[0]['row']}.parquet")
+                pq.write_table(pa.Table.from_pylist(requests, _REQUEST_SCHEMA), files[-1])
         return files
 
     def save(self, results: pa.Table) -> None:
@@ -87,10 +89,9 @@ class Job:
 
     def publish(self) -> None:
         """Write the output out of sight, then move it into place."""
-        self._check_input_unchanged()
         draft = self.checkpoint.scratch / "output"
-        self._writer.write(draft, self._counted_results())
-        self._check_input_unchanged()
+        with self._same_input():
+            self._writer.write(draft, self._counted_results())
         check_destination(self._output, self.source.path, self._overwrite)
         if self._output.is_dir():
             self._output.rename(self.checkpoint.scratch / "replaced")
@@ -139,13 +140,22 @@ class Job:
                 self.first_error = self.first_error or f"row {number}: {result['error']}"
             yield result
 
-    def _check_input_unchanged(self) -> None:
-        if self.source.digest() != self._digest:
-            raise ValueError(f"{self.source.path} changed during the run; restore it and run again")
+    @contextmanager
+    def _same_input(self) -> Iterator[None]:
+        """Fail unless all that is read in here is the input whose digest the run has."""
+        changed = ValueError(f"{self.source.path} changed during the run; restore it and run again")
+        stamps, digest = self.source.stamps(), self.source.digest()
+        self._digest = self._digest or digest
+        if digest != self._digest:
+            raise changed
+        try:
+            yield
+        finally:
+            if self.source.stamps() != stamps:
+                raise changed
 
 
-def _folder_stamp(folder: Path) -> str | None:
-    """Changes when a local model is saved again, without reading its weights."""
+def _format_1_stamp(folder: Path) -> str | None:
     if not folder.is_dir():
         return None
     weights = sorted(file for pattern in ("*.safetensors", "*.bin") for file in folder.glob(pattern))

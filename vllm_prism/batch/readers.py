@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vllm_prism.batch.prompts import PromptColumn
+from vllm_prism.fingerprint import file_digest
 
 MAX_LINE_CHARACTERS = 1 << 24
 MAX_JSON_DEPTH = 64
@@ -92,11 +93,11 @@ class Source:
                 raise ValueError(f"{file} can't be read as Parquet: {error}") from None
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for file in self.files:
-            with file.open("rb") as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").digest())
-        return digest.hexdigest()
+        return hashlib.sha256(b"".join(map(file_digest, self.files))).hexdigest()
+
+    def stamps(self) -> list[tuple[int, ...]]:
+        """They differ after any write, even one that has been undone."""
+        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, self.files)]
 
     def _visible_files(self) -> Iterator[Path]:
         for file in self.path.rglob("*"):

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 import vllm_prism
 from vllm_prism.batch.prompts import RESULT_COLUMNS, Prompt, PromptColumn
+from vllm_prism.fingerprint import check_loaded
 
 if TYPE_CHECKING:
     from vllm import RequestOutput, SamplingParams
@@ -19,7 +20,12 @@ RESULT_SCHEMA = pa.schema((name, pa.string()) for name in RESULT_COLUMNS)
 
 
 class Worker:
-    """`params` may be the arguments of `PrismParams`, which spares the driver from importing vLLM."""
+    """Answers batches of rows.
+
+    Args:
+        params: May be the arguments of `PrismParams`, which spares the driver from importing vLLM.
+        fingerprint: What the driver found of the model's files. This node's must be the same.
+    """
 
     def __init__(
         self,
@@ -27,6 +33,7 @@ class Worker:
         params: "SamplingParams | Mapping[str, Any]",
         column: PromptColumn,
         engine_arguments: Mapping[str, Any],
+        fingerprint: Mapping[str, Any] | None = None,
     ) -> None:
         # An engine in a child process would outlive a killed actor, and keep its GPU.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -39,6 +46,8 @@ class Worker:
         if engine_arguments.get("tensor_parallel_size", 1) > 1:
             defaults["distributed_executor_backend"] = "mp"
         self._llm = LLM(model, **{**defaults, **engine_arguments})
+        if fingerprint is not None:
+            check_loaded(fingerprint, model, engine_arguments)
         if isinstance(params, Mapping):
             params = vllm_prism.PrismParams(**{"sampler": engine_arguments.get("sampler", "prism"), **params})
         self._params = params

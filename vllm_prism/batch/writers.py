@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -31,6 +32,13 @@ def check_destination(output: Path, source: Path, overwrite: bool) -> None:
         raise ValueError(f"can't write {output.suffix}: name a .jsonl file, or a folder for Parquet parts")
     if not output.exists():
         return
+    # `Path.is_mount` misses a bind mount of the same file system.
+    if str(output.resolve()) in {mount.mountpoint for mount in psutil.disk_partitions(all=True)}:
+        example = output / "results" if output.is_dir() else "a file in a mounted folder"
+        raise ValueError(
+            f"{output} is a mount point, which finished output can't replace, and its checkpoint would lie "
+            f"outside the volume; name a path inside one, such as {example}"
+        )
     if output.is_dir() == _is_json_lines(output):
         raise ValueError(f"{output} exists and is not a {'file' if output.is_dir() else 'folder'}")
     if output.is_dir() and not all(entry.match(_PART_PATTERN) for entry in output.iterdir()):

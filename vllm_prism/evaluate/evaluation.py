@@ -15,9 +15,10 @@ from vllm_prism.evaluate.methods import Method
 from vllm_prism.evaluate.plots import save_plots
 from vllm_prism.evaluate.progress import tracked
 from vllm_prism.evaluate.results import summarise, with_differences
-from vllm_prism.evaluate.store import Store, describe_setup, locked
+from vllm_prism.evaluate.store import Store, locked
 from vllm_prism.evaluate.tables import markdown
 from vllm_prism.evaluate.tasks import Problem
+from vllm_prism.fingerprint import check_loaded, resumed
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -45,7 +46,7 @@ class Evaluation:
     def run(self, start_engine: Callable[[], "LLM"]) -> str:
         """Returns the tables. The engine is started only if an answer is missing."""
         with locked(self.directory):
-            rows = with_differences(self._rows(functools.cache(start_engine)), self.baseline)
+            rows = with_differences(self._rows(start_engine), self.baseline)
             tables = markdown(self.task, self.title, rows)
             listed = ",\n".join(map(json.dumps, rows))
             (self.directory / "results.json").write_text(f"[\n{listed}\n]\n", encoding="utf-8")
@@ -53,9 +54,15 @@ class Evaluation:
             save_plots(f"{self.title}, {len(self.problems):,} {self.task} problems", rows, self.directory)
         return tables
 
-    def _rows(self, engine: Callable[[], "LLM"]) -> list[dict[str, Any]]:
-        setup = describe_setup(self.task, self.model, self.engine_arguments)
-        store = Store(self.directory, setup, self.problems)
+    def _rows(self, start_engine: Callable[[], "LLM"]) -> list[dict[str, Any]]:
+        store = Store(self.directory, self.task, self.model, self.engine_arguments, self.problems)
+
+        @functools.cache
+        def engine() -> "LLM":
+            llm = start_engine()
+            check_loaded(store.engine_fingerprint, self.model, self.engine_arguments)
+            return llm
+
         # Opening a log checks it, and a mismatch should not surface hours into a run.
         logs = [store.answers(method) for method in self.methods]
         grader = Grader(self.problems, self.limits, store.grades)
@@ -67,7 +74,9 @@ class Evaluation:
             num_saved = len(self.problems) - len(missing)
             print(f"{method.name}: {len(missing):,} to answer, {num_saved:,} saved", file=sys.stderr)
             if missing:
-                for record in tracked(answer_all(engine(), method, missing), len(missing), method.name):
+                settings = resumed(method.settings, (record["report"] for record in records.values()))
+                answers = answer_all(engine(), Method(method.name, settings), missing)
+                for record in tracked(answers, len(missing), method.name):
                     store.save_problems()
                     log.append(record)
                     records[record["problem"]] = record

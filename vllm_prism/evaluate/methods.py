@@ -27,10 +27,6 @@ class Method:
     name: str
     settings: dict[str, Any]
 
-    def with_defaults(self) -> dict[str, Any]:
-        """Its settings over this package's presets and defaults, as JSON."""
-        return _with_defaults(self.settings).model_dump(mode="json")
-
 
 def check_before_engine(settings: Mapping[str, Any], engine_arguments: Mapping[str, Any]) -> None:
     """Refuse what the engine would, without the wait for its weights."""
@@ -115,7 +111,7 @@ def _completed(method: Method, flags: Mapping[str, Any], defaults: Mapping[str, 
     shared = {setting: value for setting, value in flags.items() if _is_open(method.settings, setting)}
     try:
         completed = Method(method.name, checked_level({**defaults, **shared, **method.settings}))
-        completed.with_defaults()
+        _with_defaults(completed.settings)
     except ValueError as error:
         raise ValueError(f"method {method.name}: {error}") from None
     if "question" in completed.settings:

@@ -12,38 +12,33 @@ from filelock import FileLock, Timeout
 
 from vllm_prism.evaluate.methods import Method
 from vllm_prism.evaluate.tasks import Problem
+from vllm_prism.fingerprint import FREE_ARGUMENTS, changes, engine_fingerprint, file_digest
 
-FORMAT = 1
-
-_CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin")
-# Engine arguments that may change on resuming, as after running out of memory.
-_RESOURCES = (
-    "gpu_memory_utilization",
-    "tensor_parallel_size",
-    "kv_cache_memory_bytes",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-)
+FORMAT = 2
+_FORMATS = (1, FORMAT)
 
 
 class Log:
-    """A JSON Lines file that only grows. Its first line says what the others are valid for.
+    """A JSON Lines file that only grows.
 
-    Raises:
-        ValueError: If the file exists, with another header.
+    Attributes:
+        header: Its first line, which says what the others are valid for. An existing file keeps its own.
     """
 
     def __init__(self, path: Path, header: Mapping[str, Any]) -> None:
         self._path = path
-        self._header = json.loads(json.dumps({"format": FORMAT, **header}))
-        saved = next(self._entries(), self._header)
-        if saved.get("format") != FORMAT:
-            raise ValueError(f"{path} has format {saved.get('format')}, and this version reads {FORMAT}")
-        if changes := _changes(saved, self._header):
+        self.header = next(self._entries(), json.loads(json.dumps({"format": FORMAT, **header})))
+        if self.header.get("format") not in _FORMATS:
             raise ValueError(
-                f"{path} was made with {'; '.join(changes)}. Use another --out, so that runs don't mix"
+                f"{path} has format {self.header.get('format')}, and this version reads {FORMAT}"
             )
         self._is_ready = False
+
+    def check(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        if changed := changes(saved, json.loads(json.dumps(now))):
+            raise ValueError(
+                f"{self._path} is from another run: {changed}. Use another --out, so that runs don't mix"
+            )
 
     def read(self) -> list[dict[str, Any]]:
         return list(self._entries())[1:]
@@ -54,7 +49,7 @@ class Log:
             with self._path.open("a+b") as file:
                 file.seek(0)
                 if not file.truncate(file.read().rfind(b"\n") + 1):
-                    entries = (self._header, *entries)
+                    entries = (self.header, *entries)
             self._is_ready = True
         with self._path.open("a", encoding="ascii") as file:
             file.writelines(json.dumps(entry) + "\n" for entry in entries)
@@ -77,14 +72,25 @@ class Store:
     """One model's answers to one list of problems, by any number of methods.
 
     A later run may add methods, or ask a longer or shorter start of the same list.
-
-    Args:
-        setup: What all the answers depend on, from `describe_setup`.
     """
 
-    def __init__(self, directory: Path, setup: Mapping[str, Any], problems: Sequence[Problem]) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        task: str,
+        model: str,
+        engine_arguments: Mapping[str, Any],
+        problems: Sequence[Problem],
+    ) -> None:
         self._directory = directory
+        self.engine_fingerprint = engine_fingerprint(model, engine_arguments)
+        setup = {"task": task, **self.engine_fingerprint}
         self._problems = Log(directory / "problems.jsonl", setup)
+        header = dict(self._problems.header)
+        if header.pop("format") == 1:
+            header = _format_1_setup(header.get("task"), header.get("model"), header.get("engine", {}))
+            setup = _format_1_setup(task, _format_1_name(model), engine_arguments)
+        self._problems.check(header, setup)
         saved = self._problems.read()
         for name in ("answers", "grades.jsonl", "results.json", "results.md"):
             if not saved and (directory / name).exists():
@@ -101,9 +107,10 @@ class Store:
         stem = re.sub(r"[^a-z0-9=.-]+", "_", method.name)[:80]
         if stem != method.name:
             stem += "-" + hashlib.sha256(ascii(method.name).encode()).hexdigest()[:8]
-        # A value that is stated wins over the checkpoint's, even where it equals the package's default.
-        header = {"method": method.name, "settings": method.with_defaults(), "stated": method.settings}
-        return Log(self._directory / "answers" / f"{stem}.jsonl", header)
+        header = {"method": method.name, "stated": method.settings}
+        log = Log(self._directory / "answers" / f"{stem}.jsonl", header)
+        log.check(log.header.get("stated", {}), method.settings)
+        return log
 
     def save_problems(self) -> None:
         """Bind the directory to this setup. Left until an answer comes, so that a false start doesn't."""
@@ -123,32 +130,14 @@ def locked(directory: Path) -> Iterator[None]:
         yield
 
 
-def describe_setup(task: str, model: str, engine_arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A local checkpoint is known by its contents: it may be moved, or trained again in place."""
-    if Path(model).is_dir():
-        digest = hashlib.sha256()
-        for path in sorted(Path(model).iterdir()):
-            if path.suffix in _CHECKPOINT_SUFFIXES:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-        model = f"checkpoint {digest.hexdigest()[:16]}"
-    engine = {name: value for name, value in engine_arguments.items() if name not in _RESOURCES}
-    return {"task": task, "model": model, "engine": engine}
+def _format_1_setup(task: Any, model: Any, engine_arguments: Mapping[str, Any]) -> dict[str, Any]:
+    engine = {f"engine {name}": engine_arguments[name] for name in engine_arguments.keys() - FREE_ARGUMENTS}
+    return {"task": task, "model": model, **engine}
 
 
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """The differences under the first key that has any."""
-    for name in {**before, **now}:
-        old, new = before.get(name), now.get(name)
-        if old != new:
-            if isinstance(old, dict) and isinstance(new, dict):
-                return [
-                    c for key in {**old, **new} for c in _changes({key: old.get(key)}, {key: new.get(key)})
-                ]
-            change = f"{name} {_shown(old)}, not {_shown(new)}"
-            return [change if len(change) < 120 else f"another {name}"]
-    return []
-
-
-def _shown(value: Any) -> str:
-    return "unset" if value is None else json.dumps(value)
+def _format_1_name(model: str) -> str:
+    if not Path(model).is_dir():
+        return model
+    suffixes = (".json", ".jinja", ".safetensors", ".bin")
+    files = [file for file in sorted(Path(model).iterdir()) if file.suffix in suffixes]
+    return f"checkpoint {hashlib.sha256(b''.join(map(file_digest, files))).hexdigest()[:16]}"

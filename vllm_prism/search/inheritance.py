@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_prism.search.family import Conventions
+from vllm_prism.search.notes import repeatable
 from vllm_prism.search.settings import SettingError, Settings
 
 Level = Mapping[str, Any]
@@ -58,10 +59,7 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
     if values["temperature"] == 0 and values["initial_width"] > 1:
         values["temperature"] = next(level["temperature"] for level in levels if level.get("temperature"))
         values["seed"] = values["seed"] or _REPEATABLE_SEED
-        notes.append(
-            f"temperature 0 was read as repeatable: the search explored at temperature "
-            f"{values['temperature']} with seed {values['seed']}"
-        )
+        notes.append(repeatable(values["temperature"], values["seed"]))
     return Settings(**values), notes
 
 

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,8 @@ from vllm_prism.engine.deployment import describe_model, operator_options, read_
 from vllm_prism.engine.messages import RESOLVED_KEY
 from vllm_prism.engine.sequence_group import worst_case_pages
 from vllm_prism.search.canvas import Canvas
-from vllm_prism.search.inheritance import resolve
+from vllm_prism.search.inheritance import Level, resolve
+from vllm_prism.search.notes import dropped_cache, lowered_max_tokens
 from vllm_prism.search.scorer import Scorer
 from vllm_prism.search.settings import (
     MAX_QUESTION_CHARACTERS,
@@ -104,39 +105,40 @@ class Intake:
             f"{vllm_config.model_config.seed} {vllm_config.parallel_config._api_process_rank}"
         )
 
-    def split(self, params: SamplingParams) -> tuple[SamplingParams, dict[str, Any]]:
-        """The part of `params` for vLLM to check and act on, and the settings that it states."""
+    def split(self, params: SamplingParams) -> tuple[SamplingParams, list[Level]]:
+        """The part of `params` for vLLM to check and act on, and the levels that settle the rest."""
         for name, default in _NEUTRAL.items():
             if not is_neutral(getattr(params, name), default):
                 raise SettingError(name, "vllm-prism can't honour this; leave it unset")
         if isinstance(params, PrismParams):
-            stated = params.stated()
+            stated, inherited = params.stated(), checked_level(params.inherited or {})
         else:
-            stated = checked_level({name: getattr(params, name) for name in SAMPLING_FIELDS})
+            stated, inherited = checked_level({name: getattr(params, name) for name in SAMPLING_FIELDS}), {}
         if not (isinstance(params.n, int) and 1 <= params.n <= MAX_CHOICES):
             raise SettingError("n", f"must be a whole number from 1 to {MAX_CHOICES}")
         # vLLM adds each choice's index to the seed, which is how the scheduler learns that index.
         plain = SamplingParams(**{name: getattr(params, name) for name in _PASSED_ON}, seed=0, max_tokens=1)
         check_unicode("stop", "".join(plain.stop or ()))
-        return plain, stated | settings_in_extra_args(params.extra_args or {})
+        return plain, [stated | settings_in_extra_args(params.extra_args or {}), inherited, *self._levels]
 
     def preview(self, params: SamplingParams, num_prompts: int) -> Settings:
         """The settings of a request with this many prompts, checked as far as they can be without them."""
-        plain, stated = self.split(params)
-        settings, _ = resolve(stated, self._levels, self.model.conventions)
+        plain, (stated, *inherited) = self.split(params)
+        settings, _ = resolve(stated, inherited, self.model.conventions)
         self._check(settings, plain.n, num_prompts)
         return settings
 
-    def settle(self, params: SamplingParams, stated: Mapping[str, Any], prompt: Sequence[int]) -> None:
+    def settle(self, params: SamplingParams, levels: Sequence[Level], prompt: Sequence[int]) -> None:
         """Resolve the settings for this prompt, and write them into `params` for the scheduler."""
-        settings, notes = resolve(stated, self._levels, self.model.conventions)
+        stated, *inherited = levels
+        settings, notes = resolve(stated, inherited, self.model.conventions)
         self._check(settings, params.n)
         room = self._room(settings, prompt)
         if settings.max_tokens > room:
             if "max_tokens" in stated or room < 1:
                 raise SettingError("max_tokens", self._too_long(settings, len(prompt), room))
-            settings, notes = resolve({**stated, "max_tokens": room}, self._levels, self.model.conventions)
-            notes.append(f"max_tokens was lowered to {room}, which is all that the context has room for")
+            settings, notes = resolve({**stated, "max_tokens": room}, inherited, self.model.conventions)
+            notes.append(lowered_max_tokens(room))
 
         values = settings.model_dump()
         if settings.seed is None:
@@ -144,9 +146,7 @@ class Intake:
             values["seed"] = self._seeds.getrandbits(53)
         if not self._fits_pool(settings, len(prompt)):
             values["cache"] = "exact"
-            notes.append(
-                f'cache="{settings.cache}" can\'t fit the KV cache, so the search ran with cache="exact"'
-            )
+            notes.append(dropped_cache(settings.cache))
         params.max_tokens, params.temperature, params.top_p = (
             settings.max_tokens,
             settings.temperature,

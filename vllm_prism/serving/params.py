@@ -10,6 +10,9 @@ from vllm_prism.search.settings import Settings, checked_level
 
 
 class _PrismParams(SamplingParams, kw_only=True):
+    # Settings that rank below the stated ones and above the engine's: those of a run that is being resumed.
+    inherited: dict[str, Any] | None = None
+
     def __post_init__(self) -> None:
         # vLLM's own checks can't take a temperature of None; they run when the request is made.
         check_conflicts(self.stated())

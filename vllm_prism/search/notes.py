@@ -1,0 +1,27 @@
+"""The notes that say how a search's settings differ from those asked for. Saved reports are read by them."""
+
+from collections.abc import Iterable
+
+_REPEATABLE = "temperature 0 was read as repeatable"
+_ADJUSTMENTS = {"max_tokens": "max_tokens was lowered", "cache": "can't fit the KV cache"}
+
+
+def repeatable(temperature: float, seed: int) -> str:
+    return f"{_REPEATABLE}: the search explored at temperature {temperature} with seed {seed}"
+
+
+def lowered_max_tokens(room: int) -> str:
+    return f"{_ADJUSTMENTS['max_tokens']} to {room}, which is all that the context has room for"
+
+
+def dropped_cache(cache: str) -> str:
+    return f'cache="{cache}" {_ADJUSTMENTS["cache"]}, so the search ran with cache="exact"'
+
+
+def was_repeatable(notes: Iterable[str]) -> bool:
+    return any(note.startswith(_REPEATABLE) for note in notes)
+
+
+def adjusted_settings(notes: Iterable[str]) -> set[str]:
+    """The settings that were changed to fit one prompt."""
+    return {name for note in notes for name, words in _ADJUSTMENTS.items() if words in note}
