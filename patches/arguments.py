@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import wrapt
@@ -53,8 +54,12 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
     from vllm.platforms import current_platform
 
     from vllm_prism.engine.config import is_ours
+    from vllm_prism.models.checkpoint import refuse_adapter
     from vllm_prism.serving.engine_flags import check_engine_args
 
+    # With no config, there is no telling whose model this is, and vLLM would only say that it is missing.
+    if Path(self.model).is_dir() and not Path(self.model, "config.json").exists() and not self.hf_config_path:
+        refuse_adapter(self.model, None)
     model_config = create(*args, **kwargs)
     # Only once: vLLM goes on to write its defaults into these arguments, where they would look stated.
     if not getattr(self, "prism_checked", False):

@@ -1,9 +1,13 @@
 """Settings on their way into the engine, and reports on their way out, for every front end."""
 
+import gc
+import sys
+import weakref
 from collections.abc import AsyncGenerator, Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 import wrapt
 from vllm.sampling_params import SamplingParams
 
@@ -29,6 +33,29 @@ def patch_outputs(module: ModuleType) -> None:
 def patch_async_engine(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module.AsyncLLM, "__init__", _prepare_server)
     wrapt.wrap_function_wrapper(module.AsyncLLM, "generate", _check_before_starting)
+
+
+def patch_core(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(module, "cleanup_dist_env_and_memory", _spare_other_engines)
+
+
+def patch_client(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(module.MPClient, "start_engine_core_monitor", _close_before_the_engine)
+
+
+def _close_before_the_engine(monitor: Callable[..., None], client: Any, args: Any, kwargs: Any) -> None:
+    """At exit the newest finalizer runs first. vLLM's ends the engine, and its client reports a crash."""
+    monitor(*args, **kwargs)
+    if is_ours(client.vllm_config.model_config):
+        weakref.finalize(client, client._finalizer)
+
+
+def _spare_other_engines(clean_up: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
+    """An engine that ends destroys its process's groups, which other engines there go on using."""
+    if not getattr(sys.modules.get("vllm_prism.engine.worker"), "live_workers", None):
+        return clean_up(*args, **kwargs)
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _add_intake(init: Callable[..., None], processor: Any, args: Any, kwargs: Any) -> None:

@@ -38,9 +38,6 @@ def engine():
     `engine.__wrapped__` starts one that no other test gets.
     """
 
-    # An engine that is freed takes the process groups of all others with it.
-    kept = []
-
     @functools.cache
     def start(model, **arguments):
         from vllm import LLM
@@ -49,7 +46,6 @@ def engine():
         defaults = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 28, "use_tqdm_on_load": False}
         with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
             llm = LLM(str(path), **defaults | arguments)
-        kept.append(llm)
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
         assert runner.device.type == "cpu" or runner.execution.is_fast, "the fast path failed"
         return llm

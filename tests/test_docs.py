@@ -6,12 +6,11 @@ import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from docs import settings_table
-from vllm_prism import DEMO_MODEL, cli, plugin
+from vllm_prism import DEMO_MODEL, cli
 from vllm_prism.launch import search_settings
 
 ROOT = Path(__file__).parents[1]
@@ -61,10 +60,5 @@ def test_python_of_the_readme_and_the_example_runs():
         assert done.returncode == 0 and expected in done.stdout, done.stdout + done.stderr
 
 
-def test_another_vllm_is_refused_by_name():
-    plugin.check_vllm_version()
-    with mock.patch.object(plugin, "version", return_value="0.37.1"):
-        for entry_point in (plugin.register, plugin.fallback_platform):
-            with pytest.raises(RuntimeError, match=r"vLLM 0\.36\.x, but 0\.37\.1"):
-                entry_point()
+def test_the_changelog_has_this_version():
     assert f"## {version('vllm-prism')}" in (ROOT / "CHANGELOG.md").read_text()

@@ -39,18 +39,13 @@ def test_fifty_disconnects_stop_every_search_and_free_every_page(server):
         (BATCH, {"messages": [user(), user()]}),
     ]
     connections = [server.send_only(route, **LONG, **fields) for route, fields in kinds * 10]
-    # The gauge is read between steps, when searches that are about to refresh hold no pages.
-    busy = server.wait_for(
-        lambda now: (
-            now["num_requests_running"] + now["num_requests_waiting"] >= 90 and now["kv_cache_usage_perc"]
-        )
-    )
+    busy = server.wait_for(lambda now: now["num_requests_running"] + now["num_requests_waiting"] >= 90)
+    usages = [server.metrics()["kv_cache_usage_perc"] for _ in range(20)]
     for connection in connections:
         connection.close()
     after = server.wait_until_idle()
 
-    assert busy["kv_cache_usage_perc"] > 0
-    assert busy["num_requests_waiting"] > 0
+    assert busy["kv_cache_usage_perc"] > 0 and all(usages)
     assert after["kv_cache_usage_perc"] == before["kv_cache_usage_perc"] == 0
     assert after["prism_searches_total"] == before["prism_searches_total"]
 

@@ -204,6 +204,13 @@ def test_a_short_reply_does_not_pay_for_a_long_canvas(server):
     assert reply["usage"]["completion_tokens"] <= search["settings"]["block_length"]
 
 
+def test_a_mask_in_an_assistant_prefill_is_refused(server):
+    messages = [*user(), {"role": "assistant", "content": "The gap is <|mdm_mask|>, since"}]
+    body = body_for(CHAT, messages=messages, continue_final_message=True, add_generation_prompt=False)
+    response = server.post(CHAT, body)
+    assert response.status_code == 400 and "mask tokens (<|mdm_mask|>)" in response.text
+
+
 def test_a_mask_in_the_prompt_is_not_a_slot_to_fill(server):
     (mask,) = tokenize(server, prompt="<|mdm_mask|>")
     fields = {"max_tokens": 7, "ignore_eos": True, "return_token_ids": True}
@@ -212,6 +219,7 @@ def test_a_mask_in_the_prompt_is_not_a_slot_to_fill(server):
     completion = server.choice(COMPLETIONS, prompt=[mask, 5, mask], **fields)
 
     assert mask in chat["prompt_token_ids"]
+    assert "not filled" in completion["prism"]["notes"][0]
     assert completion["prompt_token_ids"] == [mask, 5, mask]
     for choice in (chat["choices"][0], completion):
         assert len(choice["token_ids"]) == 7

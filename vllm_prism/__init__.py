@@ -4,6 +4,8 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vllm_prism.plugin import check_vllm_version
+
 if TYPE_CHECKING:
     from vllm_prism.search.report import SearchReport
     from vllm_prism.search.voting import vote
@@ -30,4 +32,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.demo")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name].startswith("serving"):
+        check_vllm_version()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

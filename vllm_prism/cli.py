@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from vllm_prism.plugin import check_vllm_version
+
 # Each has `add_parser(subcommands)`, and gives its parser a default `run(args) -> exit status`.
 _COMMANDS = ("demo.command", "batch.command", "evaluate.command", "evaluate.trace_command")
 
@@ -28,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     warnings.formatwarning = lambda message, *args, **kwargs: f"vllm-prism: {message}\n"
     try:
+        check_vllm_version()
         return args.run(args)
     except (ValueError, OSError) as error:
         if getattr(args, "verbose", False):

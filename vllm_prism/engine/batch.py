@@ -131,6 +131,13 @@ class Batch(Generic[_Owner]):
         if causal_block[0]:
             block = causal_block.repeat(queries)
             visible = np.minimum((positions // block + 1) * block, attended)
+        computed, wanted = (
+            token_bases + positions,
+            (bases - columns.shift).repeat(columns.reads) + self._reads,
+        )
+        reads = computed.searchsorted(wanted)
+        if (computed.take(reads, mode="clip") != wanted).any():
+            raise IndexError("a row reads a position that it does not compute")
         return Layout(
             query_lengths=queries,
             key_lengths=columns.keys,
@@ -139,9 +146,7 @@ class Batch(Generic[_Owner]):
             is_paged=columns.is_paged,
             places=places,
             visible=visible,
-            reads=(token_bases + positions).searchsorted(
-                (bases - columns.shift).repeat(columns.reads) + self._reads
-            ),
+            reads=reads,
             copies=self.copies,
         )
 

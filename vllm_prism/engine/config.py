@@ -1,6 +1,7 @@
 """Registers the model families, and sets an engine up for them."""
 
 import transformers
+from transformers.models.auto.tokenization_auto import REGISTERED_TOKENIZER_CLASSES
 from vllm import ModelRegistry
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
@@ -24,7 +25,8 @@ def register_families() -> None:
     for family in FAMILIES:
         transformers.AutoConfig.register(family.model_type, family, exist_ok=True)
         if family.local_tokenizer:
-            transformers.AutoTokenizer.register(family, family.local_tokenizer, exist_ok=True)
+            # By name alone: registered for the config too, it loses to remote code that is trusted.
+            REGISTERED_TOKENIZER_CLASSES[family.local_tokenizer.__name__] = family.local_tokenizer
         ModelRegistry.register_model(family.architecture, "vllm_prism.models.decoder:DiffusionDecoder")
         MODELS_CONFIG_MAP[family.architecture] = PrismEngineConfig
 

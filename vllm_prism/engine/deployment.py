@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoTokenizer
 from vllm.config import VllmConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from vllm_prism.models.checkpoint import check_files
 from vllm_prism.search.family import Conventions
 from vllm_prism.search.inheritance import Level, resolve
 from vllm_prism.search.scorer import Model
@@ -21,6 +22,7 @@ from vllm_prism.search.vocabulary import Vocabulary
 
 # The key of `additional_config`, and of a generation config, that holds our settings.
 CONFIG_KEY = "prism"
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def operator_options(vllm_config: VllmConfig) -> OperatorOptions:
@@ -76,8 +78,16 @@ def describe_model(vllm_config: VllmConfig) -> Model:
         vocabulary = Vocabulary(AutoTokenizer.from_pretrained(name, trust_remote_code=trust), -1, ())
         if not (vocabulary.yes_ids and vocabulary.no_ids):
             raise SettingError("verifier_model", f"{name} has no single token for Yes or for No")
-        text_config = AutoConfig.from_pretrained(name, trust_remote_code=trust).get_text_config()
-        limit = getattr(text_config, "max_position_embeddings", model_config.max_model_len)
+        check_files(name, None)
+        own_config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        for architecture in own_config.architectures or ():
+            if not architecture.endswith(_LANGUAGE_MODELS):
+                raise SettingError(
+                    "verifier_model",
+                    f"{name} is a {architecture}, whose own head would go unused; "
+                    "it must be a causal language model that can answer Yes or No",
+                )
+        limit = getattr(own_config.get_text_config(), "max_position_embeddings", model_config.max_model_len)
         external = Model(vocabulary, Conventions(), min(limit, model_config.max_model_len))
     vocabulary = config.vocabulary(cached_tokenizer_from_config(model_config))
     return Model(vocabulary, config.conventions, model_config.max_model_len, external)

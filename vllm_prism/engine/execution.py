@@ -20,6 +20,7 @@ from vllm_prism.engine.messages import Forward
 from vllm_prism.engine.paths import ExecutionPath, KernelPath, TorchPath
 from vllm_prism.engine.probe import PathsDiffer, compare_paths
 from vllm_prism.engine.synthetic import largest_forward, masks_forward
+from vllm_prism.models.feed_forward import forget_unfinished_forward
 from vllm_prism.search.rows import NUM_STATISTICS, YES
 from vllm_prism.search.scorer import Model
 
@@ -63,7 +64,11 @@ class Execution:
     def run(self, forward: Forward, memory: PageMemory, path: ExecutionPath | None = None) -> torch.Tensor:
         """A `Sampler`'s results, with the verdicts filled in."""
         path = path or self.path
-        hidden = path.hidden_states(forward, memory)
+        try:
+            hidden = path.hidden_states(forward, memory)
+        except BaseException:
+            forget_unfinished_forward(self._model)
+            raise
         results = path.sampler(self._model.compute_logits, hidden, forward.draws)
         if forward.draws.wants_verdict and self._verdict_head is not None:
             num_reads = len(forward.layout.reads)
@@ -127,6 +132,7 @@ class Execution:
             work()
         except Exception as error:
             has_worked = False
+            forget_unfinished_forward(self._model)
             # As an error, since our commands hide vLLM's warnings.
             logger.error(
                 "The fast path failed its start-up check, so this engine serves with the plain one, which is "

@@ -1,5 +1,7 @@
 """A causal language model from transformers, asked for Yes or No."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -24,9 +26,14 @@ class _Float32Rows(nn.Module):
 class ExternalVerifier:
     def __init__(self, name: str, description: Model, vllm_config: VllmConfig, device: torch.device) -> None:
         config = vllm_config.model_config
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=config.dtype, trust_remote_code=config.trust_remote_code
+        load: Any = AutoModelForCausalLM.from_pretrained
+        model, loading = load(
+            name, dtype=config.dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
         )
+        if missing := sorted(loading["missing_keys"]):
+            raise ValueError(
+                f"The verifier {name} lacks tensors that would be left random, such as {missing[0]}."
+            )
         self._model = model.to(device).eval()
         self._device = device
         self._max_length = description.max_length

@@ -1,11 +1,12 @@
 """Continuous batching of searches over vLLM's pool of KV pages."""
 
+import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
@@ -34,6 +35,22 @@ logger = init_logger(f"vllm.{__name__}")
 _NUM_VOTERS = 32
 # A running search holds pages, so a higher priority may slow it but not stop it.
 _MAX_STEPS_PASSED_OVER = 16
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _interruptible(method: _Method) -> _Method:
+    """In the caller's own process, Ctrl-C can land between any two lines of the bookkeeping."""
+
+    @functools.wraps(method)
+    def guarded(scheduler: "PrismScheduler", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(scheduler, *args, **kwargs)
+        except BaseException:
+            scheduler._start_over()
+            raise
+
+    return cast(_Method, guarded)
 
 
 class PrismScheduler(SchedulerInterface):
@@ -64,16 +81,19 @@ class PrismScheduler(SchedulerInterface):
 
         self._waiting = WaitingLine()
         self._running: dict[str, Job] = {}
-        self._batch: Batch[Job] = Batch(0)
+        self._unanswered: Batch[Job] | None = None
+        self._usage_in_forward = 0.0
         self._outbox: dict[int, EngineCoreOutputs] = defaultdict(lambda: EngineCoreOutputs(outputs=[]))
         self._prefix_stats = PrefixCacheStats()
         self._pause_state = PauseState.UNPAUSED
         self._step = 0
 
+    @_interruptible
     def schedule(self, throttle_prefills: bool = False) -> PrismSchedulerOutput:
+        if self._unanswered is not None:
+            self._start_over()
         self._step += 1
-        self._batch = Batch(self._token_budget)
-        batch = self._batch
+        batch: Batch[Job] = Batch(self._token_budget)
         output = cast(PrismSchedulerOutput, PrismSchedulerOutput.make_empty())
         if self._pause_state == PauseState.UNPAUSED:
             self._admit()
@@ -84,12 +104,16 @@ class PrismScheduler(SchedulerInterface):
                     job.last_served = self._step
         output.total_num_scheduled_tokens = sum(output.num_scheduled_tokens.values())
         output.forward, output.external_prompts = batch.pack(), batch.external_prompts()
+        self._unanswered, self._usage_in_forward = batch, self.pool.get_usage()
         return output
 
+    @_interruptible
     def update_from_output(  # type: ignore[override]
         self, scheduler_output: PrismSchedulerOutput, model_runner_output: PrismRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        for job, prediction in self._batch.unpack(model_runner_output):
+        batch, self._unanswered = self._unanswered, None
+        assert batch is not None
+        for job, prediction in batch.unpack(model_runner_output):
             job.predictions.append(prediction)
         # A job that was aborted during the forward is no longer among these.
         for job in [job for job in self._running.values() if job.last_served == self._step or job.is_voting]:
@@ -109,6 +133,7 @@ class PrismScheduler(SchedulerInterface):
             own.timestamp = time.monotonic()
         return outputs
 
+    @_interruptible
     def add_request(self, request: Request) -> None:
         if self._collect_stats:
             request.record_event(EngineCoreEventType.QUEUED)
@@ -117,6 +142,7 @@ class PrismScheduler(SchedulerInterface):
         except ValueError as error:
             self._send(request, _error_output(request, "validation_error", str(error)))
 
+    @_interruptible
     def finish_requests(
         self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus
     ) -> list[Request]:
@@ -125,6 +151,18 @@ class PrismScheduler(SchedulerInterface):
         elif isinstance(request_ids, str):
             request_ids = [request_ids]
         return [self._retire(request_id) for request_id in request_ids if self.has_request(request_id)]
+
+    def _start_over(self) -> None:
+        """Fail the running searches, whose rows and pages can't be trusted after a step is cut short."""
+        running, waiting = self._running.values(), self._waiting.by_id.values()
+        self._running, self._waiting, self._unanswered = {}, WaitingLine(), None
+        self.pool = BlockPool(self.pool.num_gpu_blocks, self.pool.enable_caching, PAGE_SIZE)
+        for order in waiting:
+            self._waiting.add(order)
+        for job in running:
+            self._send(
+                job.request, _error_output(job.request, "search_failed", "The engine was interrupted.")
+            )
 
     def _turn(self, job: Job) -> tuple[float, int]:
         """Within a priority, whoever has waited longest goes first, so no wide search holds up others."""
@@ -197,7 +235,7 @@ class PrismScheduler(SchedulerInterface):
         prefix_stats, self._prefix_stats = self._prefix_stats, PrefixCacheStats()
         running, waiting = self.get_request_counts()
         return SchedulerStats(
-            running, waiting, kv_cache_usage=self.pool.get_usage(), prefix_cache_stats=prefix_stats
+            running, waiting, kv_cache_usage=self.get_kv_cache_usage(), prefix_cache_stats=prefix_stats
         )
 
     def has_request(self, request_id: str) -> bool:
@@ -216,7 +254,8 @@ class PrismScheduler(SchedulerInterface):
         )
 
     def get_kv_cache_usage(self) -> float:
-        return self.pool.get_usage()
+        """Between steps, a search that is about to refresh holds no pages, so this is as of the forward."""
+        return self._usage_in_forward if self._running else self.pool.get_usage()
 
     @property
     def pause_state(self) -> PauseState:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 
 import torch
 from vllm.utils.gc_utils import freeze_gc_heap
@@ -16,6 +17,9 @@ from vllm_prism.engine.runner import PrismModelRunner
 _MAX_PAGES = 1 << 16
 # What is left of a card that others are using too.
 _HEADROOM_BYTES = 1 << 30
+
+# Those of this process that hold a model. They share its process groups.
+live_workers: weakref.WeakSet["PrismWorker"] = weakref.WeakSet()
 
 
 class PrismWorker(Worker):
@@ -58,9 +62,14 @@ class PrismWorker(Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.model_runner.warm_up()
         self._maybe_activate_jit_monitor()
+        live_workers.add(self)
         gc.unfreeze()
         freeze_gc_heap()
         return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)
+
+    def shutdown(self) -> None:
+        live_workers.discard(self)
+        super().shutdown()
 
     @torch.inference_mode()
     def execute_dummy_batch(self) -> None:

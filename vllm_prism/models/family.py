@@ -38,6 +38,8 @@ class FamilyConfig(PreTrainedConfig):
         options = {"use_qkv_bias": False, "use_bias": False, "use_qk_norm": False} | self.absent | options
         # transformers also builds a config with no arguments, to learn its defaults.
         if self.architectures:
+            # A trainer that wraps the model for FSDP saves the wrapper's name.
+            self.architectures = [name.removeprefix("FSDP") for name in self.architectures]
             self._refuse_unsupported(options)
             options |= self.standard_fields(options)
         super().__post_init__(**options)

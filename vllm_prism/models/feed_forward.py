@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, GateLinear
+from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.model_executor.layers.fusion.fused_act_quant import maybe_fused_act_quant
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization import QuantizationConfig
@@ -91,6 +92,13 @@ class MixtureOfExperts(nn.Module):
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         router_logits, _ = self.gate(hidden)
         return self.experts(hidden_states=hidden, router_logits=router_logits)
+
+
+def forget_unfinished_forward(model: nn.Module) -> None:
+    """vLLM's shared experts refuse to run while they hold an output that nothing came to collect."""
+    for module in model.modules():
+        if isinstance(module, SharedExperts):
+            module._output = [None] * len(module._output)
 
 
 def feed_forward(config: Any, layer: int, quant_config: QuantizationConfig | None) -> nn.Module:

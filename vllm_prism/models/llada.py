@@ -58,7 +58,8 @@ class LLaDAConfig(FamilyConfig):
             "num_attention_heads": options["n_heads"],
             "num_key_value_heads": options.get("n_kv_heads") or options["n_heads"],
             "intermediate_size": options.get("mlp_hidden_size") or options["mlp_ratio"] * options["d_model"],
-            "vocab_size": options.get("embedding_size") or options["vocab_size"],
+            # Resizing the embeddings updates only `vocab_size`.
+            "vocab_size": max(options.get("embedding_size") or 0, options["vocab_size"]),
             "max_position_embeddings": options["max_sequence_length"],
             "tie_word_embeddings": options["weight_tying"],
             "use_qkv_bias": bool(options.get("include_qkv_bias")),

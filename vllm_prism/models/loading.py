@@ -3,12 +3,15 @@
 vLLM's own check takes a linear layer as loaded whether it was or not, and skips a stray bias.
 """
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
+
+from vllm_prism.models.checkpoint import MERGE_ADVICE
 
 _STACKED = WeightsMapper(
     orig_to_new_stacked={
@@ -63,32 +66,66 @@ def load_checkpoint(model: nn.Module, config: Any, weights: Iterable[tuple[str, 
         for own in _parts(name, config)
     }
 
+    strangers: list[str] = []
+    current = ""
+
     def renamed() -> Iterator[tuple[str, torch.Tensor]]:
+        nonlocal current
         for name, tensor in weights:
             if name in expected:
-                missing.pop(name, None)
+                if name not in missing:
+                    raise ValueError(f"The checkpoint holds {name} twice; remove the stale file of weights.")
+                del missing[name]
+                current = f"{name} has shape {list(tensor.shape)}"
+                if _width(expected[name], config) not in (None, *tensor.shape):
+                    raise _misfit(current, config)
                 yield expected[name], tensor
-            elif (
-                name in placeholders
-                or name.endswith(_UNREAD)
-                or (
-                    name.endswith(".bias")
-                    and name.replace(".bias", ".qweight") in expected
-                    and not tensor.any()
-                )
-            ):
-                continue
-            # vLLM reads every safetensors file in a folder, so tensors outside the network can turn up.
-            elif name.startswith("model."):
-                raise ValueError(
-                    f"The checkpoint holds {name}, which this {config.architecture} has no place for."
-                )
+            elif not (name in placeholders or _is_unread(name, tensor, expected)):
+                _refuse_if_part_of_network(name, config)
+                strangers.append(name)
 
-    loaded = AutoWeightsLoader(model).load_weights(renamed(), mapper=_STACKED)
+    try:
+        loaded = AutoWeightsLoader(model).load_weights(renamed(), mapper=_STACKED)
+    except AssertionError as error:
+        raise _misfit(current, config) from error
     if missing:
         shown = ", ".join(list(missing)[:_NAMES_SHOWN])
-        raise ValueError(f"The checkpoint lacks {len(missing)} of the model's tensors, among them: {shown}.")
+        raise ValueError(
+            f"The checkpoint lacks {len(missing)} of the model's tensors, among them: {shown}."
+            + "".join(f" It has others, such as {name}." for name in strangers[:1])
+        )
     return loaded
+
+
+def _misfit(tensor: str, config: Any) -> ValueError:
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_key_value_heads")
+    stated = ", ".join(f"{name} {getattr(config, name)}" for name in sizes)
+    return ValueError(f"The checkpoint's {tensor}, which does not fit its config.json ({stated}).")
+
+
+def _width(name: str, config: Any) -> int | None:
+    """vLLM's layers take their own share of a tensor, and so don't notice that it is too wide."""
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    widths = {
+        "k_proj": config.num_key_value_heads * head_size,
+        "qkv_proj": (config.num_attention_heads + 2 * config.num_key_value_heads) * head_size,
+        r"mlp\.up_proj": config.intermediate_size,
+        r"experts\.\d+\.(up|gate|down)_proj": getattr(config, "moe_intermediate_size", 0),
+    }
+    return next((width for part, width in widths.items() if re.search(rf"\.{part}\.weight$", name)), None)
+
+
+def _is_unread(name: str, tensor: torch.Tensor, expected: Container[str]) -> bool:
+    is_quantizers_bias = name.endswith(".bias") and name.replace(".bias", ".qweight") in expected
+    return name.endswith(_UNREAD) or (is_quantizers_bias and not tensor.any())
+
+
+def _refuse_if_part_of_network(name: str, config: Any) -> None:
+    """vLLM reads every safetensors file in a folder, so tensors outside the network can turn up too."""
+    if name.startswith("base_model.") or ".lora_" in name or ".base_layer." in name:
+        raise ValueError(f"The checkpoint holds {name}, so it was saved with an adapter on. {MERGE_ADVICE}")
+    if name.startswith(("model.", "lm_head.")):
+        raise ValueError(f"The checkpoint holds {name}, which this {config.architecture} has no place for.")
 
 
 def _is_placeholder(name: str, parameter: torch.Tensor) -> bool:

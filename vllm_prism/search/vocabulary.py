@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 # Stand-ins for message text, rendered through the chat template to learn its markup.
@@ -33,10 +34,10 @@ class Vocabulary:
 
         opening = self._user_header = self._reply_header = ""
         if tokenizer.chat_template:
-            opening, self._reply_header = _render(tokenizer, [_FIRST]).split(_FIRST)
-            dialogue = _render(tokenizer, [_FIRST, _REPLY, _SECOND])
-            between_turns = dialogue.split(_REPLY)[1].split(_SECOND)[0]
-            self._user_header = _common_suffix(opening, between_turns)
+            opening, message, self._reply_header = _render(tokenizer, [_FIRST]).partition(_FIRST)
+            if not message or _FIRST in self._reply_header:
+                raise ValueError("The tokenizer's chat template must show a user's message once.")
+            self._user_header = _common_suffix(opening, _between_turns(tokenizer) or opening)
         # Markup after the last control token is encoded with the message, as the tokenizer would do.
         controls = [token["content"] for token in spec["added_tokens"] if token["content"] in opening]
         cut = max((opening.rindex(control) + len(control) for control in controls), default=0)
@@ -64,6 +65,10 @@ class Vocabulary:
         """One user message inside the chat template, up to where the reply starts."""
         return self._opening_ids + self.encode(self._lead_in + message) + self._reply_header_ids
 
+    def lacks_chat_markup(self, text: str) -> bool:
+        """Whether the model has a chat template that `text` has not been through."""
+        return self._user_header not in text
+
     def split_prompt(self, ids: Sequence[int]) -> tuple[str, str]:
         """The last user turn and the assistant's prefill; a raw prompt is all question."""
         text = self.decode(ids, skip_special_tokens=False)
@@ -89,6 +94,14 @@ def _render(tokenizer: Any, turns: Iterable[str]) -> str:
     # A verifier answers at once, so a template that offers a thinking turn is told to leave it out.
     options = {"add_generation_prompt": True, "enable_thinking": False}
     return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+
+def _between_turns(tokenizer: Any) -> str:
+    """The markup from a reply to the next message; empty if the template is for one turn alone."""
+    try:
+        return _render(tokenizer, [_FIRST, _REPLY, _SECOND]).partition(_REPLY)[2].partition(_SECOND)[0]
+    except TemplateError:
+        return ""
 
 
 def _common_suffix(first: str, second: str) -> str:

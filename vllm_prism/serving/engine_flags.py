@@ -13,6 +13,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm_prism.compute.pages import PAGE_SIZE
 from vllm_prism.engine.config import is_ours
 from vllm_prism.engine.deployment import CONFIG_KEY
+from vllm_prism.models.checkpoint import check_files, check_generation_config
 from vllm_prism.serving.intake import is_neutral
 
 # By what they belong to, the engine's options that must keep their defaults.
@@ -87,6 +88,9 @@ def check_engine_args(args: EngineArgs, model_config: ModelConfig, server_flags:
                 "an autoregressive model has no masks to fill."
             )
         return
+    check_files(model_config.model, model_config.revision)
+    if (source := model_config.generation_config) != "vllm":
+        check_generation_config(model_config.model if source == "auto" else source, model_config.revision)
     for name, feature in (_unsupported_engine_flags(args) | dict(server_flags)).items():
         raise _refusal(name, f"vllm-prism does not support {feature}")
     if args.profiler_config.profiler:

@@ -133,11 +133,12 @@ class Intake:
         stated, *inherited = levels
         settings, notes = resolve(stated, inherited, self.model.conventions)
         self._check(settings, params.n)
+        notes += self._check_masks(prompt)
         room = self._room(settings, prompt)
         if settings.max_tokens > room:
             if "max_tokens" in stated or room < 1:
                 raise SettingError("max_tokens", self._too_long(settings, len(prompt), room))
-            settings, notes = resolve({**stated, "max_tokens": room}, inherited, self.model.conventions)
+            settings, _ = resolve({**stated, "max_tokens": room}, inherited, self.model.conventions)
             notes.append(lowered_max_tokens(room))
 
         values = settings.model_dump()
@@ -182,6 +183,20 @@ class Intake:
             and not (vocabulary.yes_ids and vocabulary.no_ids)
         ):
             raise SettingError("verifier", "this model has no single token for Yes or for No; use confidence")
+
+    def _check_masks(self, prompt: Sequence[int]) -> list[str]:
+        """Returns notes for the report."""
+        vocabulary = self.model.vocabulary
+        if vocabulary.mask_id not in prompt:
+            return []
+        mask = vocabulary.spell([vocabulary.mask_id])
+        if mask in vocabulary.split_prompt(prompt)[1]:
+            raise SettingError(
+                "messages",
+                f"the start of the assistant's reply holds mask tokens ({mask}), which would stay unfilled; "
+                "vllm-prism writes only after the end of a prompt",
+            )
+        return [f"the prompt's mask tokens ({mask}) were read, not filled"]
 
     def _room(self, settings: Settings, prompt: Sequence[int]) -> int:
         """The largest `max_tokens` with which the canvas, and the verifier's prompt, fit the context."""

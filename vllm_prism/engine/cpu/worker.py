@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from vllm_prism.engine.cpu.layers import pack_weights, register_cpu_layers
+from vllm_prism.engine.cpu.threads import wait_without_spinning
 from vllm_prism.engine.worker import PrismWorker
 
 # Unlike a GPU's, this memory is shared with the rest of the machine. Pages are touched only when used.
@@ -52,6 +53,8 @@ class PrismCpuWorker(PrismWorker):
         set_random_seed(self.model_config.seed)
         register_cpu_layers()
         _keep_freed_memory()
+        if torch.get_num_threads() > 1:
+            wait_without_spinning()
         self._init_workspace_and_model_runner()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
