@@ -13,8 +13,8 @@ from vllm_prism import DEMO_MODEL
 PATIENCE_S = 600
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
+def wait_until(condition, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

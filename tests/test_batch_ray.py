@@ -93,10 +93,12 @@ def test_a_killed_driver_resumes(tmp_path, expected):
     source, output = write_json_lines(tmp_path / "in.jsonl", inputs), tmp_path / "out.jsonl"
     with Run(source, output, *FLAGS, "--batch-size", "1") as run:
         first_file = run.wait_until(run.saved_files)[0]
-        (engine,) = engine_processes(run.process)
+        started = run.process.children(recursive=True)
+        assert engine_processes(run.process) and sum("Agent" in p.cmdline()[0] for p in started) == 2
         run.process.kill()
+        # Left alone, Ray's agents would stay for a minute.
+        wait_until(lambda: all(map(has_ended, started)), patience_s=45)
         run.finish()
-    wait_until(lambda: has_ended(engine))
     assert not output.exists()
     num_saved = len(run.saved_files())
     assert 0 < num_saved < len(inputs)

@@ -1,15 +1,23 @@
 """Starting Ray, and sharing a cluster out among workers."""
 
 import os
+import re
 import secrets
 import site
+import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import psutil
+
+# By their scripts, and by the titles that they take once they have started.
+_AGENT = re.compile(
+    r"ray/dashboard/agent\.py|ray/_private/runtime_env/agent/|ray::(Dashboard|RuntimeEnv)Agent"
+)
 _LOCAL_ENVIRONMENT = {
     # Without this, Ray learns the node's address from a socket aimed at a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -56,10 +64,28 @@ def local_ray(**init_arguments: Any) -> Iterator[None]:
                     runtime_env=runtime_env | {"env_vars": variables},
                     **init_arguments,
                 )
-            yield
+            with _agents_end_with_this_process():
+                yield
         finally:
             ray.shutdown(wait_for_processes=True)
             AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _agents_end_with_this_process() -> Iterator[None]:
+    """If the driver is killed, Ray's agents spend a minute on telling its dead control store so."""
+    agents = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if _AGENT.search(" ".join(process.cmdline())) and process.name() != "raylet":
+                agents.append(str(process.pid))
+    # The read ends when this process does. In a session of its own, the shell outlasts a Ctrl-C.
+    command = ["sh", "-c", 'read line; kill -KILL "$@"', "sh", *agents]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
 
 
 class Placement(NamedTuple):
