@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/vllm-prism demo
 
 test: .venv/installed-dev $(BIN)/lm_eval
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -272,8 +272,9 @@ def test_exception_in_a_search_fails_that_request_alone(engine, stage):
             raise RuntimeError("planted \ud800")
         return original(search, *args)
 
-    with mock.patch.object(Search, stage, faulty):
+    with mock.patch.object(Search, stage, faulty), mock.patch("vllm_prism.engine.scheduler.logger") as logger:
         bad, good = run_pair(llm, [98, 98])
+    logger.error.assert_called_once()
     assert (
         bad.outputs[0].finish_reason == "error" and "planted" in bad.outputs[0].stop_reason.encode().decode()
     )

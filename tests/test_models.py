@@ -89,22 +89,27 @@ def llada2_tensors(config):
     return tensors
 
 
+def published_file(shared, model, name):
+    folder = shared / "models/published"
+    return folder / model / name if (folder / model).is_dir() else folder / f"{model}.{name}"
+
+
 @pytest.fixture
 def published(shared, tmp_path, engine):
     engine("llada")
 
     def folder(name):
         for part in ("config", "generation_config"):
-            if (source := shared / "models/published" / f"{name}.{part}.json").exists():
+            if (source := published_file(shared, name, f"{part}.json")).exists():
                 shutil.copy(source, tmp_path / f"{part}.json")
         return tmp_path
 
     return folder
 
 
-@pytest.mark.parametrize("name", ["LLaDA-8B-Instruct", "Dream-v0-Instruct-7B"])
+@pytest.mark.parametrize("name", ["LLaDA-8B-Instruct", "Dream-v0-Instruct-7B", "Fast_dLLM_v2_7B"])
 def test_real_index_is_consumed_whole(published, shared, name):
-    index = json.loads((shared / f"models/published/{name}.model.safetensors.index.json").read_text())
+    index = json.loads(published_file(shared, name, "model.safetensors.index.json").read_text())
     model, model_config = build_on_meta(published(name))
     names = checkpoint_names(model, model.config)
     assert names.keys() == index["weight_map"].keys()
