@@ -6,13 +6,16 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint benchmark gpu-check gpu-dry-run lock
+.PHONY: demo test test-fast lint benchmark gpu-check gpu-dry-run lock
 
 demo: .venv/installed
 	$(BIN)/vllm-prism demo
 
 test: .venv/installed-dev $(BIN)/lm_eval
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+test-fast: .venv/installed-dev
+	$(BIN)/pytest -m 'not slow'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -25,8 +28,8 @@ benchmark: .venv/installed-dev
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU was found.")'
-	$(BIN)/pytest tests/test_attention.py tests/test_sampler.py tests/test_gpu.py
-	$(BIN)/pytest tests/test_models.py -k publishers
+	$(BIN)/pytest tests/engine/test_attention.py tests/engine/test_sampler.py tests/engine/test_gpu.py
+	$(BIN)/pytest tests/models/test_models.py -k publishers
 	$(BIN)/python -m benchmarks.gpu
 
 gpu-dry-run: .venv/installed-dev

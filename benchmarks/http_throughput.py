@@ -8,7 +8,7 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.servers import CHAT, serve, user
+from tests.serving.servers import CHAT, serve, user
 from vllm_prism import DEMO_MODEL
 from vllm_prism.demo import problems
 from vllm_prism.launch import start_engine

@@ -15,7 +15,7 @@ _DOUBTFUL_ROW_SHARE = 0.05
 
 def invented_results(forward: Forward, random: np.random.Generator) -> np.ndarray:
     """In the layout of a `Sampler`'s results."""
-    layout, draws = forward.layout, forward.draws
+    layout, draws = forward.layout, forward.sampling
     counts, num_reads = layout.read_counts, len(layout.reads)
     top = np.where(random.random(num_reads) < _SURE_SHARE, 0.99, random.uniform(0.62, 0.94, num_reads))
     top[(random.random(len(counts)) < _DOUBTFUL_ROW_SHARE).repeat(counts)] = 0.4

@@ -86,8 +86,8 @@ def measuring(replay: Measurement | None = None, is_invented: bool = False) -> I
     the forwards run, and the search is given the predictions of `invented.py` in place of theirs.
     """
     from benchmarks.invented import invented_results
-    from vllm_prism.engine.runner import PrismModelRunner
-    from vllm_prism.engine.scheduler import PrismScheduler
+    from vllm_prism.engine.core.scheduler import PrismScheduler
+    from vllm_prism.engine.worker.runner import PrismModelRunner
 
     result, run_forward = Measurement(), PrismModelRunner.run
     invention = np.random.default_rng(0) if is_invented else None
@@ -125,7 +125,7 @@ def measuring(replay: Measurement | None = None, is_invented: bool = False) -> I
 
 
 def _plan_as_for_a_gpu(layout: Any, memory: Any) -> None:
-    from vllm_prism.compute.kernel_attention import LaunchShape, Sequences, plan_launch
+    from vllm_prism.engine.attention.kernel_attention import LaunchShape, Sequences, plan_launch
 
     sequences = Sequences.of(layout)
     shape = LaunchShape(len(layout.places), len(sequences.key_lengths) + 1, 0, layout.page_table.shape[1])

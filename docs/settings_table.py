@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from vllm_prism.flags import FIELDS
+from vllm_prism.config.flags import FIELDS
 
 PAGE = Path(__file__).with_name("settings.md")
 _TABLE = re.compile(r"\| Setting \| Default \| Meaning \|\n(\|.*\n)*")

@@ -8,7 +8,7 @@ from typing import Any
 import wrapt
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
-from vllm_prism import flags
+from vllm_prism.config import flags
 
 # vLLM's own default for a CPU. It would take our fallback platform for a GPU, whose steps outgrow the cache.
 _CPU_TOKEN_BUDGET = 4096
@@ -65,11 +65,8 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
     if not getattr(self, "prism_checked", False):
         check_engine_args(self, model_config, getattr(self, "prism_server_flags", {}))
         self.prism_checked = True
-        if (
-            is_ours(model_config)
-            and current_platform.device_type == "cpu"
-            and self.max_num_batched_tokens is None
-        ):
+        is_ours_on_cpu = is_ours(model_config) and current_platform.device_type == "cpu"
+        if is_ours_on_cpu and self.max_num_batched_tokens is None:
             self.max_num_batched_tokens = max(
                 _CPU_TOKEN_BUDGET, model_config.max_model_len, self.max_num_seqs or 0
             )

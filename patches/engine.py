@@ -11,12 +11,13 @@ import torch
 import wrapt
 from vllm.sampling_params import SamplingParams
 
+from vllm_prism.config.settings import SettingError
 from vllm_prism.engine.config import is_ours
-from vllm_prism.engine.messages import REPORT_KEY
-from vllm_prism.search.settings import SettingError
+from vllm_prism.engine.transport import unpack_report
 from vllm_prism.serving import metrics
-from vllm_prism.serving.intake import Intake, refusing
+from vllm_prism.serving.admission import Admission
 from vllm_prism.serving.params import PrismParams
+from vllm_prism.serving.refusals import refusing
 from vllm_prism.serving.reports import FinishReasonWithReport
 
 
@@ -32,7 +33,7 @@ def patch_outputs(module: ModuleType) -> None:
 
 def patch_async_engine(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module.AsyncLLM, "__init__", _prepare_server)
-    wrapt.wrap_function_wrapper(module.AsyncLLM, "generate", _check_before_starting)
+    wrapt.wrap_function_wrapper(module.AsyncLLM, "generate", _admit_before_starting)
 
 
 def patch_core(module: ModuleType) -> None:
@@ -52,7 +53,7 @@ def _close_before_the_engine(monitor: Callable[..., None], client: Any, args: An
 
 def _spare_other_engines(clean_up: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
     """An engine that ends destroys its process's groups, which other engines there go on using."""
-    if not getattr(sys.modules.get("vllm_prism.engine.worker"), "live_workers", None):
+    if not getattr(sys.modules.get("vllm_prism.engine.worker.worker"), "live_workers", None):
         return clean_up(*args, **kwargs)
     gc.collect()
     torch.cuda.empty_cache()
@@ -60,33 +61,31 @@ def _spare_other_engines(clean_up: Callable[..., None], _: None, args: Any, kwar
 
 def _add_intake(init: Callable[..., None], processor: Any, args: Any, kwargs: Any) -> None:
     init(*args, **kwargs)
-    processor.prism_intake = Intake(processor.vllm_config) if is_ours(processor.model_config) else None
+    processor.prism_admission = Admission(processor.vllm_config) if is_ours(processor.model_config) else None
 
 
 def _process_inputs(process: Callable[..., Any], processor: Any, args: Any, kwargs: Any) -> Any:
-    def settled(request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        intake: Intake | None = processor.prism_intake
-        if intake is None and isinstance(params, PrismParams):
+    def admitted(request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        admission: Admission | None = processor.prism_admission
+        if admission is None and isinstance(params, PrismParams):
             raise SettingError(
                 "sampler", f"{processor.model_config.architecture} is not a masked-diffusion model"
             )
-        if intake is None or not isinstance(params, SamplingParams):
+        if admission is None or not isinstance(params, SamplingParams):
             return process(request_id, prompt, params, *args, **kwargs)
-        plain, levels = intake.split(params)
-        request = process(request_id, prompt, plain, *args, **kwargs)
-        intake.settle(request.sampling_params, levels, request.prompt_token_ids)
+        request = process(request_id, prompt, admission.resolve(params), *args, **kwargs)
+        admission.admit(request.sampling_params, request.prompt_token_ids)
         return request
 
     with refusing():
-        return settled(*args, **kwargs)
+        return admitted(*args, **kwargs)
 
 
 def _take_report(make: Callable[..., Any], state: Any, args: Any, kwargs: Any) -> Any:
     # vLLM keeps `kv_transfer_params` once for a whole request, but the report belongs to one choice.
-    carried = args[4] if len(args) > 4 else None
-    if carried and REPORT_KEY in carried:
-        state.prism_report = carried[REPORT_KEY]
-        metrics.count(state.prism_report)
+    if len(args) > 4 and (report := unpack_report(args[4])):
+        state.prism_report = report
+        metrics.count(report)
         args = (*args[:4], None, *args[5:])
     return make(*args, **kwargs)
 
@@ -109,16 +108,20 @@ def _prepare_server(init: Callable[..., None], engine: Any, args: Any, kwargs: A
             metrics.start(engine.model_config.served_model_name)
 
 
-def _check_before_starting(generate: Callable[..., Any], engine: Any, args: Any, kwargs: Any) -> Any:
+def _admit_before_starting(generate: Callable[..., Any], engine: Any, args: Any, kwargs: Any) -> Any:
     """By the time that a generator first runs, a stream's status is sent and other prompts have begun."""
 
-    def check(prompt: Any, sampling_params: SamplingParams, request_id: str, **unused: Any) -> None:
+    def admitted(prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> Any:
         if isinstance(prompt, AsyncGenerator):
             raise SettingError("prompt", "vllm-prism can't take streamed input")
         if isinstance(prompt, dict) and "type" in prompt:
-            engine.input_processor.process_inputs(request_id, prompt, sampling_params, ("generate",))
+            request = engine.input_processor.process_inputs(
+                request_id, prompt, sampling_params, ("generate",)
+            )
+            sampling_params = request.params
+        return generate(prompt, sampling_params, request_id, **options)
 
-    if is_ours(engine.model_config):
-        with refusing():
-            check(*args, **kwargs)
-    return generate(*args, **kwargs)
+    if not is_ours(engine.model_config):
+        return generate(*args, **kwargs)
+    with refusing():
+        return admitted(*args, **kwargs)

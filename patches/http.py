@@ -7,7 +7,7 @@ from typing import Any
 
 import wrapt
 
-from vllm_prism.serving.intake import refusing
+from vllm_prism.serving.refusals import refusing
 from vllm_prism.serving.reports import FinishReasonWithReport
 
 
@@ -20,13 +20,13 @@ def patch() -> None:
 
 
 def _patch_chat(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(module.ChatCompletionRequest, "to_sampling_params", _stated_params)
+    wrapt.wrap_function_wrapper(module.ChatCompletionRequest, "to_sampling_params", _resolved_params)
     for choice in (module.ChatCompletionResponseChoice, module.ChatCompletionResponseStreamChoice):
         wrapt.wrap_function_wrapper(choice, "__init__", _add_report)
 
 
 def _patch_completion(module: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(module.CompletionRequest, "to_sampling_params", _stated_params)
+    wrapt.wrap_function_wrapper(module.CompletionRequest, "to_sampling_params", _resolved_params)
     for choice in (module.CompletionResponseChoice, module.CompletionResponseStreamChoice):
         wrapt.wrap_function_wrapper(choice, "__init__", _add_report)
     # A validator writes this default into a request that has none, hiding that it was unstated.
@@ -47,14 +47,14 @@ async def _check_request(check: Callable[..., Any], serving: Any, args: Any, kwa
 
     (request,) = args
     error = await check(request)
-    intake = serving.engine_client.input_processor.prism_intake
-    if error is None and intake is not None and isinstance(request, GenerationRequest):
+    admission = serving.engine_client.input_processor.prism_admission
+    if error is None and admission is not None and isinstance(request, GenerationRequest):
         with refusing():
-            prepare_request(request, intake, serving.override_max_tokens)
+            prepare_request(request, admission, serving.override_max_tokens)
     return error
 
 
-def _stated_params(convert: Callable[..., Any], request: Any, args: Any, kwargs: Any) -> Any:
+def _resolved_params(convert: Callable[..., Any], request: Any, args: Any, kwargs: Any) -> Any:
     # vLLM's conversion fills in its own defaults and the checkpoint's, which then look stated.
     return getattr(request, "prism_params", None) or convert(*args, **kwargs)
 

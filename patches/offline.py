@@ -52,11 +52,12 @@ def _drop_requests_on_error(
 
 
 def _warn_of_raw_text(generate: Callable[..., Any], llm: Any, args: Any, kwargs: Any) -> Any:
-    intake, prompts = llm.input_processor.prism_intake, args[0] if args else kwargs.get("prompts")
+    admission = llm.input_processor.prism_admission
+    prompts = args[0] if args else kwargs.get("prompts")
     first = prompts[0] if isinstance(prompts, list | tuple) and prompts else prompts
     text = first.get("prompt") if isinstance(first, dict) else first
-    is_due = intake is not None and not hasattr(llm, "prism_has_warned")
-    if is_due and isinstance(text, str) and intake.model.vocabulary.lacks_chat_markup(text):
+    is_due = admission is not None and not hasattr(llm, "prism_has_warned")
+    if is_due and isinstance(text, str) and admission.model.vocabulary.lacks_chat_markup(text):
         llm.prism_has_warned = True
         warnings.warn(
             "LLM.generate sends text as it is, without this model's chat template, and an Instruct model "

@@ -16,8 +16,19 @@ GOLDEN = Path(__file__).parent / "golden"
 SHARED = Path(__file__).parents[2] / "shared"
 
 
+SERVERS = {"server", "dream_server"}
+SLOW_FIXTURES = {*SERVERS, "engine", "smol", "browser"}
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """With no GPU, test_gpu_path.py runs the tests marked `triton` under its interpreter."""
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+        # A group runs on one worker, so each server and each module's fixture starts once.
+        is_served = SERVERS.intersection(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("servers" if is_served else item.path.stem))
+    # With no GPU, test_gpu_path.py runs the tests marked `triton` under its interpreter.
     if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("triton")])
         items[:] = [item for item in items if not item.get_closest_marker("triton")]

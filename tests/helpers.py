@@ -1,12 +1,15 @@
+import functools
 import json
 import shutil
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedTokenizerFast
 
-from vllm_prism import PrismParams, report
-from vllm_prism.engine.batch import Batch, RowStyle
-from vllm_prism.search.rows import Row
+from vllm_prism import PrismParams, models, report
+from vllm_prism.decoding.rows import Row
+from vllm_prism.decoding.vocabulary import Vocabulary
+from vllm_prism.engine.forward_builder import ForwardBuilder, RowOptions
 
 GOLDEN = Path(__file__).parent / "golden"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -15,6 +18,14 @@ FAMILIES = ("llada", "dream", "llada2", "fast_dllm")
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+@functools.cache
+def load_vocabulary(family):
+    """A golden checkpoint's tokenizer, and our vocabulary of it."""
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(GOLDEN / family)
+    config = models.FAMILIES[FAMILIES.index(family)].from_pretrained(GOLDEN / family)
+    return tokenizer, Vocabulary(tokenizer, *config.control_ids(tokenizer))
 
 
 def ask(llm, question, /, **settings):
@@ -56,10 +67,13 @@ def copy_checkpoint(family, parent, **config_changes):
 @torch.inference_mode()
 def logits_of(llm, tokens):
     """The logits at every position, from the engine's own runner."""
-    runner, batch, row = runner_of(llm), Batch(4096), Row.whole(tokens, read=0)
+    runner, batch, row = runner_of(llm), ForwardBuilder(4096), Row.whole(tokens, read=0)
     row.reads = row.positions
     batch.add(
-        row, None, RowStyle(causal_block=llm.model_config.hf_config.conventions.attention_block(32)), None
+        row,
+        None,
+        RowOptions(attention_block=llm.model_config.hf_config.conventions.attention_block(32)),
+        None,
     )
     hidden = runner.execution.path.hidden_states(batch.pack(), runner._memory)
     return runner.model.compute_logits(hidden)[: len(tokens)].cpu()

@@ -48,6 +48,7 @@ def test_documented_command_is_understood(command):
     assert callable(args.run)
 
 
+@pytest.mark.slow
 def test_python_of_the_readme_and_the_example_runs():
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     # Torch's threads are running before vLLM forks the engine, as in a user's longer program.

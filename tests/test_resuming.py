@@ -10,16 +10,17 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from tests.batch.test_files import answer, job_for, written
+from tests.evaluate.test_command import contents, evaluate, results, saved
 from tests.helpers import ask, copy_checkpoint
-from tests.test_batch_files import answer, job_for, written
-from tests.test_evaluate import contents, evaluate, results, saved
 from vllm_prism import DEMO_MODEL, cli
 from vllm_prism.batch.job import Job, Recipe
 from vllm_prism.batch.prompts import PromptColumn
 from vllm_prism.batch.readers import Source
 from vllm_prism.batch.worker import Worker
+from vllm_prism.config import inheritance
+from vllm_prism.config.presets import PRESETS
 from vllm_prism.fingerprint import changes, engine_fingerprint, resumed
-from vllm_prism.search import inheritance
 
 ROWS = "prompt\na\nb\nc\nd\n"
 REVERSED = "prompt\nd\nc\nb\na\n"
@@ -46,7 +47,7 @@ def released(tmp_path, model):
 def other_defaults(monkeypatch):
     for name, value in {"temperature": 1.3, "vote": "best", "initial_width": 9, "remask_count": 1}.items():
         monkeypatch.setitem(inheritance._DECLARED, name, value)
-    monkeypatch.setitem(inheritance._PRESETS, "fast", {"initial_width": 5, "quorum": 2})
+    monkeypatch.setitem(PRESETS, "fast", {"initial_width": 5, "quorum": 2})
 
 
 def job_of(folder, model, **arguments):
@@ -160,6 +161,7 @@ def test_a_released_batch_goes_on_under_its_saved_settings(released, model, engi
         assert ask(engine("llada"), "Hi", **job.settings())[1].settings == first["settings"]
 
 
+@pytest.mark.slow
 def test_a_released_batch_is_finished_by_the_command(released, model, monkeypatch):
     monkeypatch.setenv("RAY_worker_niceness", "0")
     saved_files = sorted((released / "out.jsonl.checkpoint/results").iterdir())

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from vllm_prism.plugin import check_vllm_version
 
 if TYPE_CHECKING:
+    from vllm_prism.answers.voting import vote
     from vllm_prism.search.report import SearchReport
-    from vllm_prism.search.voting import vote
     from vllm_prism.serving.params import PrismParams
     from vllm_prism.serving.reports import report
     from vllm_prism.serving.verification import verify
@@ -23,7 +23,7 @@ _HOMES = {
     "SearchReport": "search.report",
     "report": "serving.reports",
     "verify": "serving.verification",
-    "vote": "search.voting",
+    "vote": "answers.voting",
 }
 
 

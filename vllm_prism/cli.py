@@ -10,7 +10,7 @@ from importlib.metadata import version
 from vllm_prism.plugin import check_vllm_version
 
 # Each has `add_parser(subcommands)`, and gives its parser a default `run(args) -> exit status`.
-_COMMANDS = ("demo.command", "batch.command", "evaluate.command", "evaluate.trace_command")
+_COMMANDS = ("demo.command", "batch.command", "evaluate.command", "viewer.command")
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from vllm_prism.search import notes
+from vllm_prism.config import notes
 
 # What loading a model may read. A trainer's folder also has logs and the optimizer's state.
 _MODEL_FILES = (
@@ -75,9 +75,10 @@ def resumed(stated: Mapping[str, Any], reports: Iterable[Mapping[str, Any]]) -> 
     saved: dict[str, Any] = {}
     for report in reports:
         adjusted = notes.adjusted_settings(report["notes"])
-        # A seed that nobody fixed was drawn for that prompt.
-        drawn = set() if notes.was_repeatable(report["notes"]) else {"seed"}
-        saved = {name: value for name, value in report["settings"].items() if name not in adjusted | drawn}
+        saved = {name: value for name, value in report["settings"].items() if name not in adjusted}
+        # A seed that nobody fixed was chosen for that one prompt.
+        if not notes.was_repeatable(report["notes"]):
+            saved.pop("seed", None)
         if not adjusted:
             break
     if not saved:
@@ -105,7 +106,9 @@ def _source(role: str, name: str, revision: str | None, arguments: Mapping[str, 
 
 
 def _local_files(role: str, path: Path) -> dict[str, str]:
-    matches = {file for pattern in _MODEL_FILES for file in path.glob(pattern)} if path.is_dir() else {path}
+    matches = {path}
+    if path.is_dir():
+        matches = {file for pattern in _MODEL_FILES for file in path.glob(pattern)}
     files = sorted(file for file in matches if file.is_file() and not file.name.startswith("."))
     with ThreadPoolExecutor() as pool:
         digests = pool.map(file_digest, files)

@@ -4,10 +4,13 @@ import argparse
 import json
 import logging
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from vllm_prism.flags import add_flags, keyword, stated_flags
-from vllm_prism.search.settings import OperatorOptions, checked, checked_level
+from vllm_prism.config.conventions import Conventions
+from vllm_prism.config.flags import add_flags, flag, keyword, stated_flags
+from vllm_prism.config.inheritance import resolve
+from vllm_prism.config.settings import OperatorOptions, Settings, checked, checked_level
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -44,11 +47,19 @@ def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:
     stated = stated_flags(args)
     options = checked(OperatorOptions, {name: stated.get(name) for name in OperatorOptions.model_fields})
     arguments = {name: value for name in _ENGINE_FLAGS if (value := getattr(args, name)) is not None}
-    return (
-        args.engine_args
-        | arguments
-        | {keyword(n): v for n, v in options.model_dump(exclude_unset=True).items()}
-    )
+    arguments |= {keyword(name): value for name, value in options.model_dump(exclude_unset=True).items()}
+    return args.engine_args | arguments
+
+
+def with_defaults(settings: Mapping[str, Any]) -> Settings:
+    """As a search would have them, if the model stated none."""
+    return resolve({"sampler": "prism", **settings}, [], Conventions())[0]
+
+
+def check_before_engine(settings: Mapping[str, Any], engine_arguments: Mapping[str, Any]) -> None:
+    """Refuse what the engine would, without the wait for its weights."""
+    if with_defaults(settings).verifier == "external" and keyword("verifier_model") not in engine_arguments:
+        raise ValueError(f"verifier=external needs {flag('verifier_model')}")
 
 
 def quieten() -> None:

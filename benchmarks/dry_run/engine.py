@@ -139,8 +139,8 @@ def _like_query(count: int, query: torch.Tensor, *args: Any, **kwargs: Any) -> t
 
 
 def _adapt_worker(device: Device) -> None:
-    from vllm_prism.engine import probe
-    from vllm_prism.engine.worker import PrismWorker
+    from vllm_prism.engine.worker import probe
+    from vllm_prism.engine.worker.worker import PrismWorker
 
     load_model = PrismWorker.load_model
 

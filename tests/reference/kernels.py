@@ -6,8 +6,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from vllm_prism.compute.attention import Attention
-from vllm_prism.compute.kernel_attention import (
+from vllm_prism.engine.attention.kernel_attention import (
     NO_SLOT,
     AttentionKernels,
     KernelAttention,
@@ -15,7 +14,8 @@ from vllm_prism.compute.kernel_attention import (
     Sequences,
     plan_launch,
 )
-from vllm_prism.compute.pages import PAGE_SIZE, Layout, PageMemory, pages_for
+from vllm_prism.engine.attention.pages import PAGE_SIZE, Layout, PageMemory, pages_for
+from vllm_prism.engine.attention.torch_attention import Attention
 
 # (positions computed, positions attended). The last two rows keep no pages.
 _ROWS = ((5, 70), (32, 96), (32, 96), (45, 45), (1, 33), (37, 37), (7, 7))
@@ -26,20 +26,20 @@ def attention_error(
     build: Callable[[PageMemory, Layout], Attention],
     device: torch.device,
     dtype: torch.dtype,
-    causal_block: int = 0,
+    attention_block: int = 0,
     heads: tuple[int, int, int] = (4, 2, 32),
     spread: float = 1,
 ) -> float:
     """The largest difference from dense float32 attention, over ragged rows on shuffled pages.
 
     Args:
-        causal_block: The length of a block under block-causal attention; 0 for bidirectional.
+        attention_block: The length of a block under block-causal attention; 0 for bidirectional.
         heads: How many query heads and key heads there are, and their size.
         spread: The standard deviation of the scores.
     """
     torch.manual_seed(0)
     num_heads, num_kv_heads, head_size = heads
-    layout, positions = _ragged_layout(causal_block)
+    layout, positions = _ragged_layout(attention_block)
     memory = PageMemory(
         num_layers=_NUM_LAYERS,
         num_pages=_NUM_PAGES,
@@ -63,7 +63,7 @@ def attention_error(
             pages = layout.page_table[row, cached // PAGE_SIZE]
             memory.pool[pages, layer, cached % PAGE_SIZE] = torch.cat([key, value], 2)[cached]
             fresh.append((query, key[own], value[own]))
-            expected.append(_dense_attention(query, key, value, own, causal_block))
+            expected.append(_dense_attention(query, key, value, own, attention_block))
         query, key, value = map(torch.cat, zip(*fresh, strict=True))
         attention(layer, query, key, value, output := torch.full_like(query, torch.nan))
         needed = layout.reads if layer == _NUM_LAYERS - 1 else slice(None)
@@ -103,13 +103,13 @@ def attend_stand_in(q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, block_t
     ):
         if start < (end := min(end, start + max_seqlen_q)):
             key, value = (memory[pages[: pages_for(length)]].flatten(0, 1)[:length] for memory in (k, v))
-            out[start:end] = _dense_attention(q[start:end], key, value, np.empty(0), causal_block=0)
+            out[start:end] = _dense_attention(q[start:end], key, value, np.empty(0), attention_block=0)
 
 
 STAND_IN_KERNELS = AttentionKernels("stand-ins", write_stand_in, attend_stand_in)
 
 
-def _ragged_layout(causal_block: int) -> tuple[Layout, list[np.ndarray]]:
+def _ragged_layout(attention_block: int) -> tuple[Layout, list[np.ndarray]]:
     pools = iter(np.random.default_rng(0).permutation(range(1, _NUM_PAGES))), iter(range(_NUM_PAGES))
     table = np.zeros((len(_ROWS), 3), np.int64)
     positions, places, visible, reads = [], [], [], []
@@ -121,8 +121,8 @@ def _ragged_layout(causal_block: int) -> tuple[Layout, list[np.ndarray]]:
         reads.append(sum(map(len, positions)) + np.arange(0, count, 3))
         positions.append(own)
         places.append(row * table.shape[1] * PAGE_SIZE + own)
-        if causal_block:
-            visible.append(np.minimum((own // causal_block + 1) * causal_block, length))
+        if attention_block:
+            visible.append(np.minimum((own // attention_block + 1) * attention_block, length))
     query_lengths, key_lengths = np.array(_ROWS).T
     layout = Layout(
         query_lengths=query_lengths,
@@ -131,7 +131,7 @@ def _ragged_layout(causal_block: int) -> tuple[Layout, list[np.ndarray]]:
         page_table=table,
         is_paged=np.arange(len(_ROWS)) < _NUM_PAGED_ROWS,
         places=np.concatenate(places),
-        visible=np.concatenate(visible) if causal_block else None,
+        visible=np.concatenate(visible) if attention_block else None,
         reads=np.concatenate(reads),
         copies=[],
     )
@@ -139,13 +139,13 @@ def _ragged_layout(causal_block: int) -> tuple[Layout, list[np.ndarray]]:
 
 
 def _dense_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, positions: np.ndarray, causal_block: int
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, positions: np.ndarray, attention_block: int
 ) -> torch.Tensor:
     mask = None
-    if causal_block:
-        mask = torch.from_numpy(np.arange(len(key)) // causal_block <= positions[:, None] // causal_block).to(
-            key.device
-        )
+    if attention_block:
+        mask = torch.from_numpy(
+            np.arange(len(key)) // attention_block <= positions[:, None] // attention_block
+        ).to(key.device)
     heads_first = (tensor.float().transpose(0, 1)[None] for tensor in (query, key, value))
     output = torch.nn.functional.scaled_dot_product_attention(*heads_first, attn_mask=mask, enable_gqa=True)
     return output[0].transpose(0, 1)

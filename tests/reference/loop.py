@@ -17,8 +17,8 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from tests.reference.network import Network
-from vllm_prism.search.answers import box_end
-from vllm_prism.search.seeds import derive, token_uniforms
+from vllm_prism.answers.extraction import box_end
+from vllm_prism.decoding.seeds import derive, token_uniforms
 
 
 @dataclass
@@ -43,7 +43,7 @@ class PlainLoop:
         self.end_of_turn = next(
             added[name] for name in ("<|eot_id|>", "<|im_end|>", "<|role_end|>") if name in added
         )
-        self.undrawable = [self.mask, *range(len(tokenizer), self.network.config["vocab_size"])]
+        self.banned = [self.mask, *range(len(tokenizer), self.network.config["vocab_size"])]
         self.yes, self.no = (
             [ids[0] for form in forms for space in ("", " ") if len(ids := self.encode(space + form)) == 1]
             for forms in (("Yes", "yes", "YES"), ("No", "no", "NO"))
@@ -125,7 +125,7 @@ class PlainLoop:
             self.commit(path, {position: next(rows) for position in positions}, threshold)
             if refresh:
                 best = (
-                    own.index_fill(1, torch.tensor(self.undrawable, device=own.device), -math.inf)
+                    own.index_fill(1, torch.tensor(self.banned, device=own.device), -math.inf)
                     .argmax(1)
                     .tolist()
                 )
@@ -173,7 +173,7 @@ class PlainLoop:
             top = (
                 logits[torch.tensor(masks) - shift]
                 .softmax(1)
-                .index_fill(1, torch.tensor(self.undrawable), 0)
+                .index_fill(1, torch.tensor(self.banned), 0)
                 .max()
             )
             path.in_doubt = top.item() < self.s.refresh_below
@@ -196,7 +196,7 @@ class PlainLoop:
         s, logits = self.s, logits.double()
         probabilities = logits.softmax(1)
         entropy = torch.special.entr(probabilities).sum(1)
-        probabilities[:, self.undrawable], logits[:, self.undrawable] = 0, -math.inf
+        probabilities[:, self.banned], logits[:, self.banned] = 0, -math.inf
         top, runner_up = probabilities.topk(2).values.T
         tokens = logits.argmax(1)
         if s.temperature:

@@ -6,11 +6,10 @@ import secrets
 import site
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import psutil
 
@@ -43,9 +42,9 @@ def local_ray(**init_arguments: Any) -> Iterator[None]:
     token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     with (
         tempfile.TemporaryDirectory(prefix="vllm-prism-ray-") as home,
-        mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT, RAY_AUTH_TOKEN=token),
+        _overriding(os.environ, **_LOCAL_ENVIRONMENT, RAY_AUTH_TOKEN=token),
         # This process read that variable when it imported Ray.
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        _overriding(vars(ray_constants), ENABLE_RAY_CLUSTER=False),
     ):
         # Even with statistics off, Ray asks cloud metadata servers where it runs unless it finds this file in
         # its home. Workers get the real home back, for their model caches.
@@ -56,7 +55,7 @@ def local_ray(**init_arguments: Any) -> Iterator[None]:
         resources = {"TPU": 0} | init_arguments.pop("resources", {})
         AuthenticationTokenLoader.instance().reset_cache()
         try:
-            with mock.patch.dict(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
+            with _overriding(os.environ, HOME=home, PYTHONUSERBASE=site.getuserbase()):
                 ray.init(
                     "local",
                     include_dashboard=False,
@@ -69,6 +68,18 @@ def local_ray(**init_arguments: Any) -> Iterator[None]:
         finally:
             ray.shutdown(wait_for_processes=True)
             AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _overriding(mapping: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
+    before = {name: mapping[name] for name in values if name in mapping}
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            mapping.pop(name, None)
+        mapping.update(before)
 
 
 @contextmanager

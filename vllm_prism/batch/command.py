@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_prism.batch.dataset import DEFAULT_BATCH_SIZE
 from vllm_prism.batch.prompts import PromptColumn
-from vllm_prism.flags import flag, keyword
+from vllm_prism.config.flags import flag, keyword
+from vllm_prism.config.inheritance import check_conflicts
 from vllm_prism.launch import add_engine_flags, engine_arguments, search_settings
-from vllm_prism.search.inheritance import check_conflicts
 
 if TYPE_CHECKING:
     from vllm_prism.batch.job import Job

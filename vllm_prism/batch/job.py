@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from vllm_prism.batch.checkpoint import Checkpoint
 from vllm_prism.batch.prompts import BadRow
-from vllm_prism.batch.readers import Row, Source
+from vllm_prism.batch.readers import Record, Source
 from vllm_prism.batch.tables import batched
 from vllm_prism.batch.writers import check_destination, writer_for
 from vllm_prism.fingerprint import engine_fingerprint, resumed
@@ -122,7 +122,7 @@ class Job:
             else:
                 yield self._request(number, row)
 
-    def _request(self, number: int, row: Row) -> dict[str, Any]:
+    def _request(self, number: int, row: Record) -> dict[str, Any]:
         if row.problem:
             return {"row": number, "problem": row.problem}
         try:

@@ -37,7 +37,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"
 
 
-class Row(NamedTuple):
+class Record(NamedTuple):
     """One row of input.
 
     Attributes:
@@ -68,9 +68,9 @@ class Source:
             raise ValueError(f"{path} mixes {' and '.join(formats)} files; a folder must hold one format")
         self.format = formats[0]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Record]:
         if self.format == "Parquet":
-            yield from (Row(values) for table in self.parquet_tables() for values in table.to_pylist())
+            yield from (Record(values) for table in self.parquet_tables() for values in table.to_pylist())
             return
         for file in self.files:
             yield from self._csv_rows(file) if self.format == "CSV" else self._json_rows(file)
@@ -120,7 +120,7 @@ class Source:
     def _place(self, file: Path, line: int) -> str:
         return f"{file.relative_to(self._root)} line {line}"
 
-    def _json_rows(self, file: Path) -> Iterator[Row]:
+    def _json_rows(self, file: Path) -> Iterator[Record]:
         lines = ((number, line.strip()) for number, line in enumerate(self._lines(file), 1) if line.strip())
         for index, (number, text) in enumerate(lines):
             if index == 0 and text in ("[", "{"):
@@ -132,11 +132,13 @@ class Source:
                 _check_depth(values)
             except (ValueError, RecursionError) as error:
                 cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-                yield Row({}, f"{self._place(file, number)} is not a JSON object ({cause}): {text[:200]!r}")
+                yield Record(
+                    {}, f"{self._place(file, number)} is not a JSON object ({cause}): {text[:200]!r}"
+                )
             else:
-                yield Row(values, json_text=text)
+                yield Record(values, json_text=text)
 
-    def _csv_rows(self, file: Path) -> Iterator[Row]:
+    def _csv_rows(self, file: Path) -> Iterator[Record]:
         csv.field_size_limit(MAX_LINE_CHARACTERS)
         delimiter, spaced, num_before_header = self._csv_layout(file)
         lines = itertools.islice(self._lines(file), num_before_header, None)
@@ -153,7 +155,7 @@ class Source:
                 if reader.line_num > start or not header:
                     # The rows that the quote swallowed can't be told apart.
                     raise ValueError(f"{place} opens a quote that is not closed properly ({error})") from None
-                yield Row({}, f"{place} has a misplaced quote ({error})")
+                yield Record({}, f"{place} has a misplaced quote ({error})")
                 continue
             if not header:
                 header = cells
@@ -174,15 +176,17 @@ class Source:
         return _NO_DELIMITER, False, 0
 
 
-def _csv_row(header: list[str], cells: list[str], place: str) -> Row:
+def _csv_row(header: list[str], cells: list[str], place: str) -> Record:
     values = {
         name or f"column_{number}": cell
         for number, (name, cell) in enumerate(itertools.zip_longest(header, cells[: len(header)]), 1)
         if name or cell
     }
     if any(extra := cells[len(header) :]):
-        return Row(values, f"{place} has more cells than the header, perhaps for want of quotes: {extra!r}")
-    return Row(values)
+        return Record(
+            values, f"{place} has more cells than the header, perhaps for want of quotes: {extra!r}"
+        )
+    return Record(values)
 
 
 def _check_depth(values: dict[str, Any]) -> None:

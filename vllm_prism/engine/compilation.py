@@ -4,6 +4,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.config.utils import is_runtime_default
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.utils.math_utils import round_up
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -14,8 +15,10 @@ _ATTENTION_OP = "vllm::prism_attention"
 
 def padded(num_tokens: int) -> int:
     """The next size that kernels are warmed up for. The steps are within a matrix product's tile."""
-    step = 16 if num_tokens <= 64 else 32 if num_tokens <= 512 else 64 if num_tokens <= 1024 else 128
-    return num_tokens + -num_tokens % step
+    for limit, step in ((64, 16), (512, 32), (1024, 64)):
+        if num_tokens <= limit:
+            return round_up(num_tokens, step)
+    return round_up(num_tokens, 128)
 
 
 def padded_sizes(limit: int) -> list[int]:

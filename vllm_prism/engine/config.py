@@ -7,7 +7,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
-from vllm_prism.compute.pages import PAGE_SIZE, pages_for
+from vllm_prism.engine.attention.pages import PAGE_SIZE, pages_for
 from vllm_prism.engine.compilation import configure_compilation
 from vllm_prism.engine.cpu.notice import warn_of_fallback
 from vllm_prism.engine.deployment import read_levels
@@ -39,17 +39,14 @@ class PrismEngineConfig(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
-        model, cache, scheduler = (
-            vllm_config.model_config,
-            vllm_config.cache_config,
-            vllm_config.scheduler_config,
-        )
+        model, cache = vllm_config.model_config, vllm_config.cache_config
+        scheduler = vllm_config.scheduler_config
         if model.is_moe and vllm_config.parallel_config.data_parallel_size > 1:
             raise ValueError(
                 "data_parallel_size above 1 is not supported by vllm-prism for a mixture of experts."
             )
         if current_platform.is_cuda_alike():
-            worker = "vllm_prism.engine.worker.PrismWorker"
+            worker = "vllm_prism.engine.worker.worker.PrismWorker"
         elif current_platform.device_type == "cpu":
             worker = "vllm_prism.engine.cpu.worker.PrismCpuWorker"
             if model.quantization:
@@ -60,7 +57,7 @@ class PrismEngineConfig(VerifyAndUpdateConfig):
         read_levels(vllm_config)
 
         vllm_config.parallel_config.worker_cls = worker
-        scheduler.scheduler_cls = "vllm_prism.engine.scheduler.PrismScheduler"
+        scheduler.scheduler_cls = "vllm_prism.engine.core.scheduler.PrismScheduler"
         scheduler.async_scheduling = False
         budget = max(scheduler.max_num_batched_tokens, model.max_model_len)
         scheduler.max_num_batched_tokens = pages_for(budget) * PAGE_SIZE

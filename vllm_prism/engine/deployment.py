@@ -1,28 +1,31 @@
 """What an engine's operator and checkpoint settled before any request came."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
-from vllm.config import VllmConfig
-from vllm.tokenizers import cached_tokenizer_from_config
+from transformers import AutoConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.tokenizers import cached_get_tokenizer, cached_tokenizer_from_config
 
-from vllm_prism.models.checkpoint import check_files
-from vllm_prism.search.family import Conventions
-from vllm_prism.search.inheritance import Level, resolve
-from vllm_prism.search.scorer import Model
-from vllm_prism.search.settings import (
+from vllm_prism.config.conventions import Conventions
+from vllm_prism.config.inheritance import Level, resolve
+from vllm_prism.config.settings import (
     SAMPLING_FIELDS,
     OperatorOptions,
     SettingError,
     checked,
     checked_level,
 )
-from vllm_prism.search.vocabulary import Vocabulary
+from vllm_prism.decoding.model_info import ModelInfo
+from vllm_prism.decoding.vocabulary import Vocabulary
+from vllm_prism.models.checkpoint import check_files
 
 # The key of `additional_config`, and of a generation config, that holds our settings.
 CONFIG_KEY = "prism"
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# A large one takes a second to build, and the front end, the scheduler and the runner may share a process.
+_vocabulary = functools.lru_cache(maxsize=8)(Vocabulary)
 
 
 def operator_options(vllm_config: VllmConfig) -> OperatorOptions:
@@ -53,44 +56,46 @@ def read_levels(vllm_config: VllmConfig) -> list[Level]:
         {name: value for name, value in flags.items() if name not in OperatorOptions.model_fields}
     )
 
-    generation_config = (
-        {} if model_config.generation_config == "vllm" else model_config.try_get_generation_config()
-    )
+    generation_config = {}
+    if model_config.generation_config != "vllm":
+        generation_config = model_config.try_get_generation_config()
     levels: list[Level] = [server, checked_level(_settings_in(generation_config))]
     settings, _ = resolve({"sampler": "prism"}, levels, model_config.hf_config.conventions)
     if settings.verifier == "external" and not options.verifier_model:
         raise SettingError("verifier", "external needs --prism-verifier-model")
     if settings.initial_width > options.max_width:
-        if any(
-            server.get(name, 0) > options.max_width for name in ("initial_width", "final_width", "survivors")
-        ):
+        widest = max(server.get(name, 0) for name in ("initial_width", "final_width", "survivors"))
+        if widest > options.max_width:
             raise SettingError("max_width", f"{options.max_width} is below a width that the server states")
         server["initial_width"] = options.max_width
     return levels
 
 
-def describe_model(vllm_config: VllmConfig) -> Model:
+def describe_model(vllm_config: VllmConfig) -> ModelInfo:
     model_config = vllm_config.model_config
-    config = model_config.hf_config
-    external = None
-    if name := operator_options(vllm_config).verifier_model:
-        trust = model_config.trust_remote_code
-        vocabulary = Vocabulary(AutoTokenizer.from_pretrained(name, trust_remote_code=trust), -1, ())
-        if not (vocabulary.yes_ids and vocabulary.no_ids):
-            raise SettingError("verifier_model", f"{name} has no single token for Yes or for No")
-        check_files(name, None)
-        own_config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
-        for architecture in own_config.architectures or ():
-            if not architecture.endswith(_LANGUAGE_MODELS):
-                raise SettingError(
-                    "verifier_model",
-                    f"{name} is a {architecture}, whose own head would go unused; "
-                    "it must be a causal language model that can answer Yes or No",
-                )
-        limit = getattr(own_config.get_text_config(), "max_position_embeddings", model_config.max_model_len)
-        external = Model(vocabulary, Conventions(), min(limit, model_config.max_model_len))
-    vocabulary = config.vocabulary(cached_tokenizer_from_config(model_config))
-    return Model(vocabulary, config.conventions, model_config.max_model_len, external)
+    config, name = model_config.hf_config, operator_options(vllm_config).verifier_model
+    external = _describe_verifier(name, model_config) if name else None
+    tokenizer = cached_tokenizer_from_config(model_config)
+    vocabulary = _vocabulary(tokenizer, *config.control_ids(tokenizer))
+    return ModelInfo(vocabulary, config.conventions, model_config.max_model_len, external)
+
+
+def _describe_verifier(name: str, model_config: ModelConfig) -> ModelInfo:
+    trust = model_config.trust_remote_code
+    vocabulary = _vocabulary(cached_get_tokenizer(name, tokenizer_mode="hf", trust_remote_code=trust), -1, ())
+    if not vocabulary.has_yes_and_no:
+        raise SettingError("verifier_model", f"{name} has no single token for Yes or for No")
+    check_files(name, None)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    for architecture in config.architectures or ():
+        if not architecture.endswith(_LANGUAGE_MODELS):
+            raise SettingError(
+                "verifier_model",
+                f"{name} is a {architecture}, whose own head would go unused; "
+                "it must be a causal language model that can answer Yes or No",
+            )
+    limit = getattr(config.get_text_config(), "max_position_embeddings", model_config.max_model_len)
+    return ModelInfo(vocabulary, Conventions(), min(limit, model_config.max_model_len))
 
 
 def _settings_in(config: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The two messages of a step, and the two that a request and its report travel in."""
+"""The two messages of a step: from the scheduler to the runner, and back."""
 
 from dataclasses import dataclass, field
 
@@ -6,13 +6,8 @@ import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_prism.compute.pages import Layout
-from vllm_prism.compute.sampler import Draws
-
-# In `SamplingParams.extra_args`: the settings and notes that the front end resolved.
-RESOLVED_KEY = "prism_resolved"
-# In `EngineCoreOutput.kv_transfer_params`, the one free-form field that reaches the front end.
-REPORT_KEY = "prism"
+from vllm_prism.engine.attention.pages import Layout
+from vllm_prism.engine.sample.sampler import SamplingMetadata
 
 
 @dataclass
@@ -22,7 +17,7 @@ class Forward:
     tokens: np.ndarray
     positions: np.ndarray
     layout: Layout
-    draws: Draws
+    sampling: SamplingMetadata
 
 
 @dataclass

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from vllm_prism.decoding import seeds
 from vllm_prism.evaluate.methods import Method
 from vllm_prism.evaluate.tasks import Problem
-from vllm_prism.search import seeds
 
 if TYPE_CHECKING:
     from vllm import LLM

@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING, Any
 from vllm_prism import DEMO_MODEL, demo
 from vllm_prism.evaluate.data import download, read_problems
 from vllm_prism.evaluate.execution import Limits, runs_to_end
-from vllm_prism.evaluate.methods import BUILT_IN_NAMES, DEFAULT_METHODS, check_before_engine, plan_methods
+from vllm_prism.evaluate.methods import BUILT_IN_NAMES, DEFAULT_METHODS, plan_methods
 from vllm_prism.evaluate.tasks import TASKS, Problem, Task
-from vllm_prism.launch import add_engine_flags, engine_arguments, search_settings, start_engine
+from vllm_prism.launch import (
+    add_engine_flags,
+    check_before_engine,
+    engine_arguments,
+    search_settings,
+    start_engine,
+)
 
 if TYPE_CHECKING:
     from vllm_prism.evaluate.evaluation import Evaluation
@@ -51,7 +57,7 @@ def add_parser(subcommands: Any) -> None:
     add("--baseline", metavar="NAME", help="The row that the others are compared with (default: the first).")
 
     add = parser.add_argument_group("The demo task").add_argument
-    add("--seed", type=int, help="Chooses the problems (default: 0). --prism-seed fixes the draws.")
+    add("--seed", type=int, help="Chooses the problems (default: 0). --prism-seed fixes the sampling.")
     add("--list-length", type=int, metavar="N", help="Numbers in a question; must be the model's own.")
 
     add = parser.add_argument_group("Code tasks").add_argument
@@ -128,7 +134,7 @@ def _problems(task: Task, args: argparse.Namespace) -> list[Problem]:
     if stated:
         raise ValueError(
             "--seed and --list-length make the problems of --task demo, without --data. "
-            "To fix the draws, use --prism-seed"
+            "To fix the sampling, use --prism-seed"
         )
     return read_problems(task, args.data or download(*task.hub_file or ()))[: args.limit]
 

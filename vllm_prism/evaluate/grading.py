@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from vllm_prism.answers.equality import same_answer
+from vllm_prism.answers.extraction import extract_answer
 from vllm_prism.evaluate.execution import Limits, runs_to_end
 from vllm_prism.evaluate.progress import tracked
 from vllm_prism.evaluate.store import Log
 from vllm_prism.evaluate.tasks import Problem
-from vllm_prism.search.answers import extract_answer
-from vllm_prism.search.voting import same_answer
 
 # A problem's index, and some text written for it.
 Reply = tuple[int, str]

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_prism.flags import flag, keyword
-from vllm_prism.search.family import Conventions
-from vllm_prism.search.inheritance import resolve
-from vllm_prism.search.settings import Settings, checked_level
+from vllm_prism.config.flags import flag
+from vllm_prism.config.settings import checked_level
+from vllm_prism.launch import with_defaults
 
 DEFAULT_METHODS = ("greedy", "one-sample", "best-of-16", "prism-k2", "prism-k4", "prism-k8")
 BUILT_IN_NAMES = "greedy, one-sample, best-of-N, prism-kK or prism"
@@ -26,13 +25,6 @@ class Method:
 
     name: str
     settings: dict[str, Any]
-
-
-def check_before_engine(settings: Mapping[str, Any], engine_arguments: Mapping[str, Any]) -> None:
-    """Refuse what the engine would, without the wait for its weights."""
-    verifier = _with_defaults(settings).verifier
-    if verifier == "external" and keyword("verifier_model") not in engine_arguments:
-        raise ValueError(f"verifier=external needs {flag('verifier_model')}")
 
 
 def plan_methods(
@@ -59,10 +51,6 @@ def plan_methods(
                 "--method prism sets nothing"
             )
     return [_completed(method, flags, defaults) for method in swept]
-
-
-def _with_defaults(settings: Mapping[str, Any]) -> Settings:
-    return resolve({"sampler": "prism", **settings}, [], Conventions())[0]
 
 
 def _built_in(name: str) -> dict[str, Any] | None:
@@ -111,7 +99,7 @@ def _completed(method: Method, flags: Mapping[str, Any], defaults: Mapping[str, 
     shared = {setting: value for setting, value in flags.items() if _is_open(method.settings, setting)}
     try:
         completed = Method(method.name, checked_level({**defaults, **shared, **method.settings}))
-        _with_defaults(completed.settings)
+        with_defaults(completed.settings)
     except ValueError as error:
         raise ValueError(f"method {method.name}: {error}") from None
     if "question" in completed.settings:

@@ -36,7 +36,7 @@ def verifier_quality(scores: Sequence[float], right: Sequence[bool]) -> dict[str
     """
     belief, truth = np.asarray(scores, dtype=float), np.asarray(right, dtype=bool)
     accepted = belief > 0.5
-    f1 = 2 * (accepted & truth).sum() / (accepted.sum() + truth.sum()) if truth.any() else None
+    f1 = float(2 * (accepted & truth).sum() / (accepted.sum() + truth.sum())) if truth.any() else None
 
     wrong = np.sort(belief[~truth])
     # Taking both sides counts a tie as half a win.
@@ -46,7 +46,7 @@ def verifier_quality(scores: Sequence[float], right: Sequence[bool]) -> dict[str
     gaps, _ = np.histogram(belief, _CALIBRATION_BINS, (0, 1), weights=belief - truth)
     return {
         "right": float(truth.mean()),
-        "f1": None if f1 is None else float(f1),
+        "f1": f1,
         "auc": float(wins / num_pairs) if num_pairs else None,
         "calibration_error": float(np.abs(gaps).sum() / len(belief)),
     }

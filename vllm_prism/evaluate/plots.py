@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-Row = Mapping[str, Any]
+MethodResult = Mapping[str, Any]
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
@@ -36,7 +36,7 @@ _PANELS_ACROSS = 4
 _MIN_SHARE_RUNNING = 0.05
 
 
-def save_plots(title: str, rows: Sequence[Row], directory: Path) -> None:
+def save_plots(title: str, rows: Sequence[MethodResult], directory: Path) -> None:
     traced = [row for row in rows if row["steps"]]
     searches = [row for row in traced if row["settings"]["initial_width"] > 1]
     with mpl.rc_context(_STYLE):
@@ -47,7 +47,7 @@ def save_plots(title: str, rows: Sequence[Row], directory: Path) -> None:
             (directory / "entropy.png").unlink(missing_ok=True)
 
 
-def accuracy_figure(title: str, rows: Sequence[Row]) -> Figure:
+def accuracy_figure(title: str, rows: Sequence[MethodResult]) -> Figure:
     figure = Figure(figsize=(11, max(4.2, 0.8 + 0.25 * len(rows))))
     panels = figure.subplots(1, len(_COSTS), sharey=True)
     for axes, (cost, label) in zip(panels, _COSTS.items(), strict=True):
@@ -67,7 +67,7 @@ def accuracy_figure(title: str, rows: Sequence[Row]) -> Figure:
     return figure
 
 
-def entropy_figure(title: str, rows: Sequence[Row]) -> Figure:
+def entropy_figure(title: str, rows: Sequence[MethodResult]) -> Figure:
     down = math.ceil(len(rows) / _PANELS_ACROSS)
     across = math.ceil(len(rows) / down)
     figure = Figure(figsize=(11, 1.1 + 2.5 * down))
@@ -90,21 +90,21 @@ def entropy_figure(title: str, rows: Sequence[Row]) -> Figure:
     return figure
 
 
-def _curves(rows: Sequence[Row]) -> list[list[Row]]:
+def _curves(rows: Sequence[MethodResult]) -> list[list[MethodResult]]:
     """Methods that differ only in their built-in width, such as prism-k2 and prism-k4."""
-    curves: dict[str, list[Row]] = {}
+    curves: dict[str, list[MethodResult]] = {}
     for row in rows:
         curves.setdefault(re.sub(r"^(prism-k|best-of-)\d+", r"\1", row["name"]), []).append(row)
     return [curve for curve in curves.values() if len(curve) > 1]
 
 
-def _point(axes: Axes, row: Row, cost: str, index: int) -> Any:
+def _point(axes: Axes, row: MethodResult, cost: str, index: int) -> Any:
     accuracy, low, high = (100 * share for share in (row["accuracy"], *row["interval"]))
     marker, errors = _MARKERS[index % len(_MARKERS)], [[accuracy - low], [high - accuracy]]
     return axes.errorbar(row[cost], accuracy, errors, fmt=marker, color=f"C{index}", capsize=3)[0]
 
 
-def _entropy_panel(axes: Axes, row: Row) -> None:
+def _entropy_panel(axes: Axes, row: MethodResult) -> None:
     steps = [step for step in row["steps"] if step["searches"] >= _MIN_SHARE_RUNNING * row["problems"]]
     numbers = [step["step"] for step in steps]
     if window := [step["step"] for step in steps if step["stage"] == "thin"]:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-Row = Mapping[str, Any]
+MethodResult = Mapping[str, Any]
 
 # An underscore inside a word is not emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def markdown(task: str, model: str, rows: Sequence[Row]) -> str:
+def markdown(task: str, model: str, rows: Sequence[MethodResult]) -> str:
     parts = [
         f"{_text(model)} on {rows[0]['problems']:,} {task} problems. Intervals are 95%.\n"
         "Costs are means per problem; seconds are for all of them.",
@@ -25,7 +25,7 @@ def markdown(task: str, model: str, rows: Sequence[Row]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _accuracy_cells(row: Row) -> dict[str, str]:
+def _accuracy_cells(row: MethodResult) -> dict[str, str]:
     difference, paper = row["difference"], row["paper"] or {}
     return {
         "Method": _text(row["name"]),
@@ -40,7 +40,7 @@ def _accuracy_cells(row: Row) -> dict[str, str]:
     }
 
 
-def _verifier_cells(method: str, stage: Row) -> dict[str, str]:
+def _verifier_cells(method: str, stage: MethodResult) -> dict[str, str]:
     measures = {"F1": "f1", "AUC": "auc", "Calibration error": "calibration_error"}
     return {
         "Method": _text(method),
@@ -50,12 +50,12 @@ def _verifier_cells(method: str, stage: Row) -> dict[str, str]:
     } | {title: "n/a" if stage[key] is None else f"{stage[key]:.3f}" for title, key in measures.items()}
 
 
-def _note(row: Row) -> str:
+def _note(row: MethodResult) -> str:
     example = _text(max(row["notes"], key=row["notes"].get))
     return f"- Notes on {_text(row['name'])} ({sum(row['notes'].values()):,}), such as: {example}."
 
 
-def _with_interval(measured: Row, style: str) -> str:
+def _with_interval(measured: MethodResult, style: str) -> str:
     value, low, high = (format(100 * share, style) for share in (measured["accuracy"], *measured["interval"]))
     return f"{value} ({low} to {high})"
 

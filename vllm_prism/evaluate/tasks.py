@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
-from vllm_prism.search.answers import number_value, tidy_math
+from vllm_prism.answers.extraction import number_value, tidy_math
 
 
 def _python(source: str) -> str:
@@ -45,7 +45,7 @@ class Problem:
     tests: str = ""
 
 
-class Row(BaseModel):
+class DatasetRecord(BaseModel):
     """The fields that are needed of a publisher's row."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -54,7 +54,7 @@ class Row(BaseModel):
     def problem(self) -> Problem: ...
 
 
-class _Demo(Row):
+class _Demo(DatasetRecord):
     question: Text
     answer: Text
 
@@ -62,7 +62,7 @@ class _Demo(Row):
         return Problem(self.question, self.answer)
 
 
-class _Gsm8k(Row):
+class _Gsm8k(DatasetRecord):
     question: Text
     answer: Text
 
@@ -78,7 +78,7 @@ class _Gsm8k(Row):
         return Problem(self.question.strip() + _ASK_FOR_BOX, self.answer)
 
 
-class _Math500(Row):
+class _Math500(DatasetRecord):
     statement: Text = Field(alias="problem")
     answer: Text
 
@@ -86,7 +86,7 @@ class _Math500(Row):
         return Problem(self.statement.strip() + _ASK_FOR_BOX, self.answer.strip())
 
 
-class _HumanEval(Row):
+class _HumanEval(DatasetRecord):
     prompt: Code
     entry_point: Code
     test: Code
@@ -99,7 +99,7 @@ class _HumanEval(Row):
         )
 
 
-class _Mbpp(Row):
+class _Mbpp(DatasetRecord):
     text: Text
     test_list: Annotated[list[Code], Field(min_length=1)]
     test_setup_code: Annotated[str, AfterValidator(_python)] = ""
@@ -123,7 +123,7 @@ class Task:
     """
 
     name: str
-    row: type[Row]
+    row: type[DatasetRecord]
     settings: Mapping[str, Any]
     hub_file: tuple[str, str] | None = None
 

@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 from transformers import Qwen2Tokenizer
 
+from vllm_prism.config.conventions import Conventions
+from vllm_prism.config.settings import MAX_BLOCK_LENGTH
 from vllm_prism.models.family import FamilyConfig
-from vllm_prism.search.family import Conventions
-from vllm_prism.search.settings import MAX_BLOCK_LENGTH
 
 
 def _reference(max_tokens: int, task: str) -> dict[str, Any]:

@@ -4,8 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
-from vllm_prism.search.family import Conventions
-from vllm_prism.search.vocabulary import Vocabulary
+from vllm_prism.config.conventions import Conventions
 
 
 class FamilyConfig(PreTrainedConfig):
@@ -55,19 +54,18 @@ class FamilyConfig(PreTrainedConfig):
         """The decoder's fields that the checkpoint spells another way, or implies."""
         return {}
 
-    def vocabulary(self, tokenizer: Any) -> Vocabulary:
+    def control_ids(self, tokenizer: Any) -> tuple[int, tuple[int, ...]]:
+        """The mask token, and the tokens that end a reply, of which the first ends a chat turn."""
         added = tokenizer.get_added_vocab()
         mask_id = getattr(self, "mask_token_id", None)
-        mask_id = added.get(self.mask_spelling, tokenizer.mask_token_id) if mask_id is None else mask_id
+        if mask_id is None:
+            mask_id = added.get(self.mask_spelling, tokenizer.mask_token_id)
         if mask_id is None:
             raise ValueError("Neither the model's config nor its tokenizer names a mask token.")
         stated = getattr(self, "eos_token_id", None)
-        ends = [
-            added.get(self.end_of_turn),
-            tokenizer.eos_token_id,
-            *(stated if isinstance(stated, list) else [stated]),
-        ]
-        return Vocabulary(tokenizer, mask_id, list(dict.fromkeys(end for end in ends if end is not None)))
+        ends = [added.get(self.end_of_turn), tokenizer.eos_token_id]
+        ends += stated if isinstance(stated, list) else [stated]
+        return mask_id, tuple(dict.fromkeys(end for end in ends if end is not None))
 
     def _refuse_unsupported(self, options: dict[str, Any]) -> None:
         if self.architectures != [self.architecture]:

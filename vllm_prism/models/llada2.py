@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
+from vllm_prism.config.conventions import Conventions
 from vllm_prism.models.family import FamilyConfig
-from vllm_prism.search.family import Conventions
 
 
 def _reference(max_tokens: int, task: str) -> dict[str, Any]:

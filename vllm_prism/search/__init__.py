@@ -1,1 +1,1 @@
-"""The method. Plain data in and out; nothing here imports vLLM or torch."""
+"""PRISM's strategy over many trajectories: when to prune, how to branch and when to vote."""

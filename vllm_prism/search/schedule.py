@@ -1,8 +1,8 @@
-"""The clock of a search: its stages, when it prunes, and how many tokens a step commits."""
+"""The clock of a search: its stages, and when it prunes."""
 
 import math
 
-from vllm_prism.search.settings import Settings
+from vllm_prism.config.settings import Settings
 
 
 class Schedule:
@@ -19,7 +19,9 @@ class Schedule:
     def stage(self, step: int) -> str:
         if step > self._last_thinning:
             return "refine"
-        return "explore" if step < min(self._first_thinning, self._last_thinning) else "thin"
+        if step < min(self._first_thinning, self._last_thinning):
+            return "explore"
+        return "thin"
 
     def prune_target(self, step: int, width: int, last_prune: int | None) -> int | None:
         """The width to prune to after this step, or None if there is no prune."""
@@ -36,15 +38,10 @@ class Schedule:
         return target if width > target else None
 
     def threshold(self, step: int) -> float:
-        """Positions above this probability commit beyond the quota."""
+        """This step's `commit_threshold`; 1 while that is off."""
         settings = self._settings
         is_on = settings.early_commit == "always" or step > self._last_thinning
-        return settings.commit_threshold if is_on and settings.commit_threshold < 1 else math.inf
-
-    def quota(self, steps_in_block: int) -> int:
-        """The fewest positions to commit, after this many steps in the current block."""
-        share, remainder = divmod(self._settings.block_length, self._settings.steps_per_block)
-        return max(1, share + (steps_in_block < remainder))
+        return settings.commit_threshold if is_on else 1
 
 
 def _ceil(value: float) -> int:

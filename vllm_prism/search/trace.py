@@ -3,9 +3,9 @@
 from statistics import fmean
 from typing import Any
 
-from vllm_prism.search.scorer import Hypothesis
-from vllm_prism.search.trajectory import Trajectory
-from vllm_prism.search.vocabulary import Vocabulary
+from vllm_prism.decoding.trajectory import Trajectory
+from vllm_prism.decoding.vocabulary import Vocabulary
+from vllm_prism.verifiers.base import Hypothesis
 
 
 class Trace:
@@ -17,27 +17,28 @@ class Trace:
         self.steps: list[dict[str, Any]] = []
 
     def stepped(self, step: int, stage: str, moved: list[Trajectory]) -> None:
-        entries: list[dict[str, Any]] = [
-            {
-                "id": t.name,
-                "entropy": t.draft.forecast.entropy,
-                "commits": [
-                    [p - self._start, self._vocabulary.spell([t.draft.tokens[p]])] for p in t.draft.changed
-                ],
-                "finished": t.draft.end is not None,
-            }
-            for t in moved
-        ]
+        entries = [self._entry(trajectory) for trajectory in moved]
         summary = {"step": step, "stage": stage, "width": len(moved)}
         entropy = fmean(entry["entropy"] for entry in entries)
         self.steps.append(summary | {"entropy": entropy, "trajectories": entries, "scores": [], "forks": []})
 
     def scored(self, hypotheses: list[Hypothesis], scores: list[float], kept: list[Trajectory]) -> None:
         self.steps[-1]["scores"] = [
-            {"id": h.trajectory.name, "text": h.text, "score": score, "kept": h.trajectory in kept}
-            for h, score in zip(hypotheses, scores, strict=True)
+            {"id": trajectory.id, "text": text, "score": score, "kept": trajectory in kept}
+            for (trajectory, text, _), score in zip(hypotheses, scores, strict=True)
         ]
 
     def forked(self, parent: Trajectory, child: Trajectory, remasked: list[int]) -> None:
-        positions = [position - self._start for position in remasked]
-        self.steps[-1]["forks"].append({"parent": parent.name, "child": child.name, "remasked": positions})
+        self.steps[-1]["forks"].append({"parent": parent.id, "child": child.id, "remasked": remasked})
+
+    def _entry(self, trajectory: Trajectory) -> dict[str, Any]:
+        state, spell = trajectory.state, self._vocabulary.spell
+        num_masks = state.last_prediction.num_sampled
+        return {
+            "id": trajectory.id,
+            "entropy": sum(state.last_prediction.entropies[:num_masks]) / num_masks,
+            "commits": [
+                [position - self._start, spell([state.tokens[position]])] for position in state.changed
+            ],
+            "finished": state.end is not None,
+        }

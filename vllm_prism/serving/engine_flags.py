@@ -10,11 +10,11 @@ from vllm import envs
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_prism.compute.pages import PAGE_SIZE
+from vllm_prism.engine.attention.pages import PAGE_SIZE
 from vllm_prism.engine.config import is_ours
 from vllm_prism.engine.deployment import CONFIG_KEY
 from vllm_prism.models.checkpoint import check_files, check_generation_config
-from vllm_prism.serving.intake import is_neutral
+from vllm_prism.serving.refusals import is_neutral
 
 # By what they belong to, the engine's options that must keep their defaults.
 UNSUPPORTED = {

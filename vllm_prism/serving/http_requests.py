@@ -7,10 +7,11 @@ from vllm.entrypoints.openai.chat_completion.protocol import BatchChatCompletion
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.sampling_params import RequestOutputKind
 
-from vllm_prism.search.settings import SAMPLING_FIELDS, SettingError
-from vllm_prism.serving.intake import Intake, check_unicode, is_neutral
+from vllm_prism.config.settings import SAMPLING_FIELDS, SettingError
+from vllm_prism.serving.admission import Admission
 from vllm_prism.serving.keys import refuse_misplaced_keys, settings_in_extra_args
 from vllm_prism.serving.params import PrismParams
+from vllm_prism.serving.refusals import check_unicode, is_neutral
 
 _IN_PARAMS = (
     *SAMPLING_FIELDS,
@@ -49,8 +50,8 @@ _Request = ChatCompletionRequest | CompletionRequest
 GenerationRequest = _Request | BatchChatCompletionRequest
 
 
-def prepare_request(request: GenerationRequest, intake: Intake, max_tokens_cap: int | None) -> None:
-    """Check a generation request, and leave on it, as `prism_params`, exactly what it stated.
+def prepare_request(request: GenerationRequest, admission: Admission, max_tokens_cap: int | None) -> None:
+    """Check a generation request, and leave its resolved parameters on it as `prism_params`.
 
     Args:
         max_tokens_cap: vLLM's server-wide limit, from the operator's generation config.
@@ -67,12 +68,13 @@ def prepare_request(request: GenerationRequest, intake: Intake, max_tokens_cap: 
 
     _refuse_unsupported(single)
     params = _stated_params(single)
-    settings = intake.preview(params, num_prompts)
-    if max_tokens_cap is not None and settings.max_tokens > max_tokens_cap:
+    resolved = admission.resolve(params, num_prompts)
+    if max_tokens_cap is not None and (resolved.max_tokens or 0) > max_tokens_cap:
         params.max_tokens = max_tokens_cap
-    request.prism_params = params  # type: ignore[union-attr]
+        resolved = admission.resolve(params, num_prompts)
+    request.prism_params = resolved  # type: ignore[union-attr]
 
-    # A stand-in: vLLM's own length check knows nothing of blocks and verifiers, so `Intake` makes it.
+    # vLLM's own length check knows nothing of blocks and verifiers, so it gets a length that always passes.
     request.max_tokens = 1
     if not isinstance(request, CompletionRequest):
         request.max_completion_tokens = None

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_prism.search.settings import SAMPLING_FIELDS, OperatorOptions, SettingError, Settings, checked_level
+from vllm_prism.config.settings import SAMPLING_FIELDS, OperatorOptions, SettingError, Settings, checked_level
 
 PREFIX = "prism_"
 
@@ -31,7 +31,7 @@ def settings_in_extra_args(extra_args: Mapping[str, Any]) -> dict[str, Any]:
     try:
         return checked_level(stated)
     except SettingError as error:
-        problem = error.args[1].replace("did you mean ", f"did you mean {PREFIX}")
+        problem = error.problem.replace("did you mean ", f"did you mean {PREFIX}")
         raise SettingError(PREFIX + error.name, problem) from None
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from vllm import SamplingParams
 
-from vllm_prism.search.inheritance import check_conflicts
-from vllm_prism.search.settings import Settings, checked_level
+from vllm_prism.config.inheritance import check_conflicts
+from vllm_prism.config.settings import Settings, checked_level
 
 
 class _PrismParams(SamplingParams, kw_only=True):

@@ -30,10 +30,7 @@ def report(output: RequestOutput, index: int = 0) -> SearchReport:
     if choice is None:
         raise IndexError(f"the output has no choice {index}")
     if not isinstance(choice.finish_reason, FinishReasonWithReport):
-        cause = (
-            choice.stop_reason
-            if choice.finish_reason == "error"
-            else f"finish_reason is {choice.finish_reason}"
-        )
+        has_failed = choice.finish_reason == "error"
+        cause = choice.stop_reason if has_failed else f"finish_reason is {choice.finish_reason}"
         raise ValueError(f"choice {index} has no search report: {cause}")
     return SearchReport.from_dict(choice.finish_reason.report)

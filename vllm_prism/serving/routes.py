@@ -10,9 +10,9 @@ from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
 
-from vllm_prism.search.settings import SettingError
-from vllm_prism.serving.intake import RequestRefused
+from vllm_prism.config.settings import SettingError
 from vllm_prism.serving.keys import refuse_misplaced_keys
+from vllm_prism.serving.refusals import RequestRefused
 
 # A search sends nothing until it ends, and proxies drop a silent connection after 30 to 60 seconds.
 KEEP_ALIVE_SECONDS = 5

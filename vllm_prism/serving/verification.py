@@ -5,10 +5,11 @@ from typing import Any
 
 from vllm import LLM
 
-from vllm_prism.search.scorer import Scorer
-from vllm_prism.search.settings import SettingError
-from vllm_prism.serving.intake import check_unicode
+from vllm_prism.config.settings import SettingError
 from vllm_prism.serving.params import PrismParams
+from vllm_prism.serving.refusals import check_unicode
+from vllm_prism.verifiers import VERIFIERS
+from vllm_prism.verifiers.language_model import SelfVerifier
 
 _SETTINGS = ("task", "verifier", "verifier_prompt", "verifier_readout", "block_length", "preset")
 
@@ -24,35 +25,33 @@ def verify(llm: LLM, question: str | Sequence[str], answers: Sequence[str], **se
     Raises:
         ValueError: For a bad setting, or an answer too long for the context; before any compute.
     """
-    intake = getattr(llm.input_processor, "prism_intake", None)
-    if intake is None:
+    admission = getattr(llm.input_processor, "prism_admission", None)
+    if admission is None:
         raise ValueError(
             f"verify needs a masked-diffusion model, and {llm.model_config.architecture} is not one"
         )
     pairs = _pairs(question, answers)
     for name in settings.keys() - _SETTINGS:
         raise SettingError(name, f"verify takes only {', '.join(_SETTINGS)}")
-    resolved = intake.preview(PrismParams(initial_width=2, **settings), num_prompts=1)
-    if resolved.verifier not in ("self", "external"):
+    resolution = admission.resolve(PrismParams(initial_width=2, **settings)).resolution
+    resolved, model = resolution.settings, admission.model
+    kind = VERIFIERS[resolved.verifier]
+    if not issubclass(kind, SelfVerifier):
         raise SettingError(
             "verifier", f"{resolved.verifier} can't score a text on its own; use self or external"
         )
 
+    prompts = {asked: kind.prompt(resolved, model, asked, prefill="") for asked in dict(pairs)}
     rows = {}
-    for index, (asked, answer) in enumerate(pairs):
-        if (asked, answer) in rows:
-            continue
-        scorer = Scorer(intake.model, resolved.model_copy(update={"question": asked}), asked, prefill="")
-        rows[asked, answer] = row = scorer.row(answer)
-        if row.length > scorer.max_length:
+    for asked, answer in dict.fromkeys(pairs):
+        rows[asked, answer] = row = kind(model, prompts[asked]).row(answer)
+        if row.length > prompts[asked].max_length:
             raise ValueError(
-                f"answers[{index}] makes a verifier prompt of {row.length} tokens; "
-                f"the limit is {scorer.max_length}"
+                f"answers[{pairs.index((asked, answer))}] makes a verifier prompt of {row.length} tokens; "
+                f"the limit is {prompts[asked].max_length}"
             )
-    prompts = [(row.tokens.tolist(), row.reads[0]) for row in rows.values()]
-    by_rank = llm.collective_rpc(
-        "verify", args=(prompts, resolved.verifier == "external", resolved.block_length)
-    )
+    plain_rows = [(row.tokens.tolist(), row.reads[0], row.external) for row in rows.values()]
+    by_rank = llm.collective_rpc("verify", args=(plain_rows, resolved.block_length))
     scores = dict(zip(rows, by_rank[0], strict=True))
     if None in scores.values():
         raise FloatingPointError("the verifier's logits were NaN or infinite")

@@ -13,7 +13,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 from vllm_prism.engine.cpu.layers import pack_weights, register_cpu_layers
 from vllm_prism.engine.cpu.threads import wait_without_spinning
-from vllm_prism.engine.worker import PrismWorker
+from vllm_prism.engine.worker.worker import PrismWorker
 
 # Unlike a GPU's, this memory is shared with the rest of the machine. Pages are touched only when used.
 _DEFAULT_MEMORY_SHARE = 0.5

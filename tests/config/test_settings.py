@@ -1,0 +1,126 @@
+"""Inheritance, conflicts and the clock. No engine is needed."""
+
+import math
+
+import pytest
+
+from vllm_prism.config.conventions import Conventions
+from vllm_prism.config.inheritance import resolve
+from vllm_prism.config.settings import SettingError, checked_level
+from vllm_prism.search.schedule import Schedule
+
+
+def resolved(request, server=None, checkpoint=None, family=None):
+    levels = [checked_level(level or {}) for level in (request, server, checkpoint)]
+    return resolve(levels[0], levels[1:], Conventions(defaults=family or {}))[0]
+
+
+def prunes(**stated):
+    settings = resolved({"sampler": "prism", **stated})
+    schedule, width, last, found = Schedule(settings), settings.initial_width, None, []
+    for step in range(1, 100):
+        if target := schedule.prune_target(step, width, last):
+            found.append((settings.steps_per_block + 1 - step, target))
+            width, last = target, step
+    return found
+
+
+def test_each_level_yields_to_the_one_above():
+    levels = [{"decay": 2}, {"decay": 3, "survivors": 3}, {"decay": 4, "survivors": 4, "max_tokens": 4}]
+    family = {"decay": 5, "survivors": 5, "max_tokens": 5, "prune_interval": 5}
+    s = resolved({"sampler": "prism"} | levels[0], *levels[1:], family)
+    assert (s.decay, s.survivors, s.max_tokens, s.prune_interval, s.temperature) == (2, 3, 4, 5, 0.7)
+
+
+def test_plain_is_the_default_and_a_width_asks_for_a_search():
+    plain = resolved({}, {"final_width": 4})
+    assert (plain.sampler, plain.initial_width, plain.final_width, plain.commit_by) == (
+        "plain",
+        1,
+        1,
+        "sampled",
+    )
+    search = resolved({"final_width": 4})
+    assert (search.sampler, search.initial_width, search.commit_by) == ("prism", 16, "top")
+    assert resolved({"sampler": "plain"}, {"sampler": "prism", "initial_width": 32}).initial_width == 1
+
+
+def test_preset_counts_as_stated_under_its_own_level():
+    assert resolved({"preset": "reference"}, {"prune_interval": 9}).prune_interval == 4
+    assert resolved({"preset": "reference", "prune_interval": 7}).prune_interval == 7
+    assert resolved({}, {"preset": "reference"}, {"vote": "best"}).vote == "weighted"
+    assert resolved({"preset": "default"}, {"preset": "reference"}).cache == "adaptive"
+
+
+def test_inherited_widths_shrink_to_fit():
+    s = resolved({"initial_width": 1}, {"final_width": 4, "survivors": 3})
+    assert (s.initial_width, s.final_width, s.survivors) == (1, 1, 1)
+    assert resolved({"block_length": 8}).steps_per_block == 8
+
+
+def test_temperature_zero_explores_repeatably_and_says_so():
+    settings, notes = resolve(
+        {"sampler": "prism", "temperature": 0}, [{"temperature": 0}, {"temperature": 1.1}], Conventions()
+    )
+    assert (settings.temperature, settings.seed) == (1.1, 0) and "temperature 0" in notes[0]
+    assert resolved({"sampler": "prism", "temperature": 0, "seed": 42}).seed == 42
+    assert resolved({"temperature": 0}).temperature == 0
+
+
+@pytest.mark.parametrize(
+    ("stated", "named"),
+    [
+        ({"initial_width": 4, "final_width": 5}, "final_width"),
+        ({"final_width": 17}, "final_width"),
+        ({"initial_width": 2, "survivors": 3}, "survivors"),
+        ({"sampler": "plain", "initial_width": 4}, "initial_width"),
+        ({"remask_count": 7}, "remask_count"),
+        ({"initial_width": 0}, "initial_width"),
+        ({"initial_width": True}, "initial_width"),
+        ({"initial_width": 2.5}, "initial_width"),
+        ({"initial_width": 10**5000}, "initial_width"),
+        ({"block_length": 0}, "block_length"),
+        ({"decay": 1}, "decay"),
+        ({"decay": math.nan}, "decay"),
+        ({"window": (0.6, 0.1)}, "window"),
+        ({"window": 0.5}, "window"),
+        ({"cache": "fast"}, "cache"),
+        ({"task": "maths"}, "task"),
+        ({"verifier_prompt": "Is it right?"}, "verifier_prompt"),
+        ({"verifier_prompt": "{answer}" * 2000}, "verifier_prompt"),
+        ({"question": "\ud800"}, "question"),
+        ({"final_widht": 4}, "did you mean final_width"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_setting_is_named(stated, named):
+    with pytest.raises(SettingError, match=named):
+        resolved(stated)
+
+
+@pytest.mark.parametrize("final", [2, 4, 8])
+def test_default_clock_prunes_at_19_and_16(final):
+    assert prunes(final_width=final) == [(19, 9), (16, final)]
+
+
+def test_other_clocks():
+    assert prunes(preset="reference", final_width=2) == [(28, 9), (24, 2)]
+    assert prunes(final_width=16) == []
+    assert prunes(window=(0.5, 0.5)) == [(17, 8)]
+    assert prunes(window=(1, 1)) == [(32, 8)]
+    assert prunes(decay=1.01, prune_interval=99) == [(13, 15), (5, 8)]
+    # 0.1 * 30 is just above 3 in floating point.
+    assert prunes(decay=1.001, steps_per_block=30) == [(4, 8)]
+
+
+def test_early_commit_waits_for_the_last_stage():
+    schedule = Schedule(resolved({"sampler": "prism"}))
+    assert [schedule.stage(step) for step in (12, 13, 28, 29, 99)] == [
+        "explore",
+        "thin",
+        "thin",
+        "refine",
+        "refine",
+    ]
+    assert (schedule.threshold(28), schedule.threshold(29)) == (1, 0.95)
+    assert Schedule(resolved({"final_width": 16})).threshold(1) == 0.95

@@ -1,0 +1,65 @@
+"""Attention over pages against dense attention. With a GPU, vLLM's kernels run on it."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.helpers import DEVICE
+from tests.reference.kernels import STAND_IN_KERNELS, attention_error, padded_attention, write_stand_in
+from vllm_prism.engine.attention.kernel_attention import flash_kernels, triton_kernels
+from vllm_prism.engine.attention.torch_attention import TorchAttention
+
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
+with_each_mask = pytest.mark.parametrize("attention_block", [0, 32, 12, 1])
+
+
+@with_each_mask
+@pytest.mark.parametrize("heads", [(4, 4, 32), (7, 1, 16)], ids=str)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_torch_attention_equals_dense(dtype, heads, attention_block):
+    assert attention_error(TorchAttention, DEVICE, dtype, attention_block, heads) < TOLERANCES[dtype]
+
+
+@with_each_mask
+def test_torch_attention_takes_long_rows_in_parts(attention_block):
+    with mock.patch("vllm_prism.engine.attention.torch_attention._MAX_SCORES", 2000):
+        assert attention_error(TorchAttention, DEVICE, torch.float32, attention_block) < 1e-5
+
+
+def test_large_scores_keep_their_precision_in_bfloat16():
+    # Rounded as they are, scores of 100 are off by a quarter, and the result by more than 0.2.
+    assert attention_error(TorchAttention, DEVICE, torch.bfloat16, spread=50) < TOLERANCES[torch.bfloat16]
+
+
+@with_each_mask
+def test_padded_launch_describes_dense_attention(attention_block):
+    build = functools.partial(padded_attention, STAND_IN_KERNELS)
+    assert attention_error(build, DEVICE, torch.float32, attention_block) < 1e-5
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("dtype", "attention_block", "heads"),
+    [(torch.float32, 0, (2, 2, 32)), (torch.float32, 12, (4, 2, 16)), (torch.float16, 32, (7, 1, 32))],
+    ids=str,
+)
+def test_tritons_kernel_equals_dense(monkeypatch, dtype, attention_block, heads):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    kernels = triton_kernels() if DEVICE.type == "cuda" else triton_kernels()._replace(write=write_stand_in)
+    build = functools.partial(padded_attention, kernels)
+    assert attention_error(build, DEVICE, dtype, attention_block, heads) < TOLERANCES[dtype]
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@with_each_mask
+@pytest.mark.parametrize("heads", [(32, 32, 128), (28, 4, 128)], ids=str)
+@pytest.mark.parametrize("version", [2, 3])
+def test_flash_attention_equals_dense(version, heads, attention_block):
+    from vllm.v1.attention.backends.fa_utils import is_fa_version_supported
+
+    if not is_fa_version_supported(version):
+        pytest.skip(f"this card has no FlashAttention {version}")
+    build = functools.partial(padded_attention, flash_kernels(version))
+    assert attention_error(build, DEVICE, torch.bfloat16, attention_block, heads) < TOLERANCES[torch.bfloat16]

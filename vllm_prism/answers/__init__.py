@@ -1,0 +1,1 @@
+"""The answer in a text, when two answers are equal, and the vote."""

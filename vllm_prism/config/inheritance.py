@@ -1,0 +1,78 @@
+"""From what each level stated to the settings of one search.
+
+The levels, highest first, are the request, the engine, the checkpoint, the model family and the declarations.
+"""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vllm_prism.config.conventions import Conventions
+from vllm_prism.config.notes import repeatable
+from vllm_prism.config.presets import PRESETS
+from vllm_prism.config.settings import SettingError, Settings
+
+Level = Mapping[str, Any]
+
+_WIDTHS = ("initial_width", "final_width")
+_UPPER_BOUNDS = {"final_width": "initial_width", "survivors": "initial_width", "remask_count": "remask_pool"}
+# The three that are left out follow from other settings.
+_DECLARED = Settings().model_dump(exclude={"steps_per_block", "commit_by", "verifier_prompt"})
+_REPEATABLE_SEED = 0
+
+
+def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> tuple[Settings, list[str]]:
+    """The settings of a search, and notes on where they differ from what was asked.
+
+    Args:
+        request: What the request stated, already checked.
+        inherited: The engine's level and then the checkpoint's.
+
+    Raises:
+        SettingError: If stated values conflict.
+    """
+    check_conflicts(request)
+    if any(name in request for name in _WIDTHS):
+        request = {"sampler": "prism", **request}
+    levels = _with_preset([request, *inherited, family.defaults, _DECLARED], family)
+    values = {name: value for level in reversed(levels) for name, value in level.items()}
+
+    if values["sampler"] == "plain":
+        values.update(initial_width=1, final_width=1, survivors=1)
+    for name, bound in _UPPER_BOUNDS.items():
+        if values[name] > values[bound]:
+            # A value gives way only to a bound from a higher level.
+            if _depth(levels, name) <= _depth(levels, bound):
+                check_conflicts({name: values[name], bound: values[bound]})
+            values[name] = values[bound]
+
+    notes = []
+    if values["temperature"] == 0 and values["initial_width"] > 1:
+        values["temperature"] = next(level["temperature"] for level in levels if level.get("temperature"))
+        values["seed"] = values["seed"] or _REPEATABLE_SEED
+        notes.append(repeatable(values["temperature"], values["seed"]))
+    return Settings(**values), notes
+
+
+def check_conflicts(stated: Level) -> None:
+    """Refuse values that can't both hold, whatever is inherited."""
+    for name in _WIDTHS:
+        if stated.get("sampler") == "plain" and stated.get(name, 1) != 1:
+            raise SettingError(name, f'sampler="plain" has one trajectory, got {stated[name]}')
+    for name, bound in _UPPER_BOUNDS.items():
+        if name in stated and bound in stated and stated[name] > stated[bound]:
+            raise SettingError(name, f"can't be above {bound} ({stated[bound]}), got {stated[name]}")
+
+
+def _depth(levels: Sequence[Level], name: str) -> int:
+    return next(depth for depth, level in enumerate(levels) if name in level)
+
+
+def _with_preset(levels: list[Level], family: Conventions) -> list[Level]:
+    """Put the preset that applies just under the level that names it."""
+    values = ChainMap(*map(dict, levels))
+    preset = PRESETS[values["preset"]]
+    if values["preset"] == "reference":
+        preset = {**preset, **family.reference(values["max_tokens"], values["task"])}
+    below = _depth(levels, "preset") + 1
+    return [*levels[:below], preset, *levels[below:]]

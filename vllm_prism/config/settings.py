@@ -1,0 +1,192 @@
+"""Every setting, declared once. Fields, flags, request keys and the manual's table follow from here."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from vllm_prism.config.verifier_prompts import DEFAULT_PROMPTS
+
+MAX_WIDTH = 256
+MAX_BLOCK_LENGTH = 4096
+MAX_TEMPLATE_CHARACTERS = 8192
+MAX_QUESTION_CHARACTERS = 200_000
+
+# Settings that vLLM's own requests already have a field for.
+SAMPLING_FIELDS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed")
+
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+Count = Annotated[int, Field(ge=1, le=MAX_BLOCK_LENGTH)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class SettingError(ValueError):
+    """A setting that can't be honoured. `name` says which."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name, self.problem = name, problem
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.problem}"
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_truth_value_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("it is not a yes-or-no setting")
+        return value
+
+
+class Settings(_Options):
+    """What one search does. The defaults here are the last level of `inheritance.resolve`."""
+
+    sampler: Literal["prism", "plain"] = "plain"
+    """`prism` searches; `plain` denoises one trajectory."""
+    preset: Literal["default", "reference", "fast"] = "default"
+    """A named group of settings. `reference` follows the code of PRISM's authors. `fast` starts 32
+    trajectories and finishes them one at a time, until the verifier accepts one."""
+
+    initial_width: Width = 16
+    """How many trajectories start (the paper's N)."""
+    final_width: Width = 8
+    """How many finish and vote (K). Equal to `initial_width`, the search is best-of-N."""
+    survivors: Width = 2
+    """How many trajectories a prune keeps (S). They are forked to make up the target width."""
+    decay: Annotated[float, Field(gt=1, le=MAX_WIDTH)] = 1.8
+    """The target width is divided by this at every step of the window (d)."""
+    window: tuple[Share, Share] = (0.1, 0.6)
+    """When pruning happens, as the share of the first block's steps that are left. With (0.1, 0.6) it
+    starts when 60% are left, and ends when 10% are."""
+    prune_interval: Count = 3
+    """The fewest steps between two prunes (i)."""
+    branching: Literal["even", "by_score"] = "even"
+    """Whether survivors get equal numbers of children, or numbers in proportion to their scores."""
+    quorum: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 0
+    """Stop early, once this many accepted candidates agree or the vote can no longer change. Trajectories
+    then finish this many at a time, the most promising first. 0 finishes them all."""
+    quorum_score: Share = 0.5
+    """A candidate is accepted if the verifier scores it this high."""
+
+    block_length: Count = 32
+    """Positions in a block. Blocks fill from left to right."""
+    steps_per_block: Count = Field(default_factory=lambda earlier: earlier["block_length"])
+    """The most steps that a block takes (T). Defaults to `block_length`, which is one token a step."""
+    commit_threshold: Share = 0.95
+    """A step also commits every position whose confidence is above this; 1 turns that off."""
+    early_commit: Literal["refine", "always"] = "refine"
+    """Whether `commit_threshold` applies only once pruning is over, or from the first step."""
+    commit_by: Literal["top", "sampled", "entropy", "margin"] = Field(
+        default_factory=lambda earlier: "sampled" if earlier["sampler"] == "plain" else "top"
+    )
+    """Which positions commit first: by top probability, the sampled token's probability, least entropy
+    or the gap between the top two. Defaults to `top`, and to `sampled` for the plain sampler."""
+
+    remask_count: Annotated[int, Field(ge=0, le=MAX_BLOCK_LENGTH)] = 2
+    """How many committed tokens a forked child masks again."""
+    remask_pool: Count = 6
+    """Those tokens are picked at random from this many of its least confident ones."""
+    remask_by: Literal["entropy", "top", "random"] = "entropy"
+    """How a token's confidence is measured for that, as of its commit. `random` picks from all tokens."""
+
+    task: Literal["auto", "math", "code", "text"] = "auto"
+    """How answers are found and compared. `math` also ends a reply at its first box."""
+    verifier: Literal["self", "external", "confidence", "random"] = "self"
+    """What scores a trajectory: the model itself, the operator's `--prism-verifier-model`, the
+    geometric mean of its tokens' probabilities (no extra forward), or chance."""
+    verifier_prompt: Annotated[str, Field(max_length=MAX_TEMPLATE_CHARACTERS)] = Field(
+        default_factory=lambda earlier: DEFAULT_PROMPTS[earlier["task"]]
+    )
+    """The verifier's question, a template with `{question}` and `{answer}`. Defaults to one per task."""
+    verifier_readout: Literal["mask", "last"] = "mask"
+    """Where the model's Yes or No is read: at a mask after the verifier's prompt, or at its last token."""
+    question: Annotated[str, Field(max_length=MAX_QUESTION_CHARACTERS)] | None = None
+    """The text for `{question}` in that prompt. Defaults to the last user turn, or a whole raw prompt."""
+    vote: Literal["majority", "weighted", "best"] = "majority"
+    """The answer with the most candidates wins, or the largest sum of scores, or the best score."""
+
+    cache: Literal["adaptive", "exact", "shared"] = "adaptive"
+    """What a step recomputes. `exact`: every position. `adaptive`: the current block, and at a refresh every
+    position. `shared`: only masked and changed positions, and never the prompt."""
+    refresh_below: Share = 0.6
+    """If no mask's confidence reaches this in a cached step, the KV cache is refreshed and the step is
+    taken again. 0 turns that off."""
+    trace: bool = False
+    """Add each step's widths, entropies, commits, scores and forks to the report."""
+
+    max_tokens: Annotated[int, Field(ge=1, lt=2**31)] = 256
+    """The longest reply. An inherited value shrinks to what the context has room for."""
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0.7
+    """0 is greedy for one trajectory. A search needs trajectories that differ, so there 0 means
+    "repeatable": it samples at the inherited temperature, with a fixed seed."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that hold this much probability."""
+    top_k: Annotated[int, Field(ge=-1, lt=2**63)] = 0
+    """Sample from this many of the likeliest tokens; 0 is all."""
+    min_p: Share = 0.0
+    """Sample from tokens whose probability is at least this share of the likeliest's."""
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    """Fixes every sample. Unset, one is chosen and reported."""
+
+    @field_validator("window")
+    @classmethod
+    def _window_is_ordered(cls, window: tuple[float, float]) -> tuple[float, float]:
+        if window[0] > window[1]:
+            raise ValueError("the smaller share comes first")
+        return window
+
+    @field_validator("verifier_prompt")
+    @classmethod
+    def _template_shows_the_answer(cls, template: str) -> str:
+        if "{answer}" not in template:
+            raise ValueError("the template needs an {answer} placeholder")
+        return template
+
+
+class OperatorOptions(_Options):
+    """What only the engine's operator may set, never a request."""
+
+    verifier_model: str | None = None
+    """A causal language model, by hub name or path, that scores when `verifier` is `external`."""
+    max_width: Annotated[int, Field(ge=1)] = 1024
+    """The most trajectories that one request may start: its prompts times `n` times `initial_width`."""
+
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def checked(model: type[_Model], stated: Mapping[str, Any]) -> _Model:
+    """Build `model` from stated values; None counts as unstated.
+
+    Raises:
+        SettingError: For the first value that is unknown or out of bounds.
+    """
+    for name in stated.keys() - model.model_fields.keys():
+        if name in OperatorOptions.model_fields:
+            raise SettingError(name, "only the operator can set this, when the engine starts")
+        name = str(name)[:64]
+        if close := difflib.get_close_matches(name, model.model_fields, n=1):
+            raise SettingError(name, f"no such setting; did you mean {close[0]}?")
+        raise SettingError(name, "no such setting")
+    try:
+        return model(**{name: value for name, value in stated.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        problem = first["msg"].removeprefix("Value error, ")
+        raise SettingError(name, f"{problem[0].lower()}{problem[1:]}, got {_shown(stated[name])}") from None
+
+
+def checked_level(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The stated settings alone, each checked and in its declared type."""
+    return checked(Settings, stated).model_dump(exclude_unset=True) if stated else {}
+
+
+def _shown(value: Any) -> str:
+    huge = isinstance(value, int) and value.bit_length() > 128
+    return "a huge number" if huge else ascii(value)[:80]

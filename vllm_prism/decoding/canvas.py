@@ -1,0 +1,78 @@
+"""Where a search's blocks lie, and which positions each cache mode recomputes."""
+
+from array import array
+
+from vllm_prism.config.conventions import Conventions
+from vllm_prism.config.settings import Settings
+
+
+class Canvas:
+    """The geometry that all trajectories of one search share. Positions count from the prompt's start.
+
+    A *block* is what is being filled. Under block-causal attention it lies inside one *attention block*.
+    If logits are shifted too, an attention block's first position is a block of its own, since it is
+    predicted from the finished attention block before it.
+    """
+
+    def __init__(self, prompt_length: int, settings: Settings, family: Conventions) -> None:
+        self.answer_start = prompt_length
+        self.answer_end = prompt_length + settings.max_tokens
+        self.block_length = settings.block_length
+        self.shift = family.shift
+        self.block_causal = family.block_causal
+        self.attention_block = family.attention_block(settings.block_length)
+        self._mode = settings.cache
+        self.length = self.attention_end(self.answer_end)
+        self._positions = array("i", range(self.length))
+
+        self.keeps_pages = self.block_causal or self._mode != "exact"
+        # Block-causal attention makes reuse exact as long as the whole attention block is recomputed.
+        self.is_exact = self._mode == "exact" or (self.block_causal and self._mode == "adaptive")
+        # After a search's first row, no row recomputes these leading positions.
+        self.num_frozen = 0
+        if self.block_causal or self._mode == "shared":
+            self.num_frozen = self.attention_start(prompt_length - self.shift)
+        # Attention ignores key order, so pages hold the answer first and the prompt last. Answer blocks
+        # then line up with pages, and a prompt of any length needs no padding to be shared.
+        self.first_slot_position = 0 if self.block_causal else prompt_length - self.shift
+
+    def attention_start(self, position: int) -> int:
+        """The start of the attention block that holds `position`; `position` itself if there are none."""
+        return position - position % self.attention_block if self.block_causal else position
+
+    def attention_end(self, position: int) -> int:
+        """The next boundary between attention blocks, from `position` on; itself if there are none."""
+        return position + -position % self.attention_block if self.block_causal else position
+
+    def block_at(self, position: int) -> tuple[int, int]:
+        """The start and end of the block that holds `position`."""
+        if not self.block_causal:
+            start = position - (position - self.answer_start) % self.block_length
+            return start, min(start + self.block_length, self.length)
+        origin = self.attention_start(position)
+        if position < origin + self.shift:
+            return origin, origin + self.shift
+        start = position - (position - origin) % self.block_length
+        return max(start, origin + self.shift), min(start + self.block_length, origin + self.attention_block)
+
+    def attended(self, block: tuple[int, int]) -> int:
+        """How many positions a step in `block` attends to."""
+        return self.attention_end(block[1] - self.shift) if self.block_causal else self.length
+
+    def predicted(self, block: tuple[int, int]) -> int:
+        """The end of the positions that a refresh in `block` predicts."""
+        return max(block[1], self.attended(block))
+
+    def refreshed(self, block: tuple[int, int], num_reusable: int) -> array:
+        """What a refresh recomputes, when it may keep the first `num_reusable` positions."""
+        needed = self.attention_start(block[0] - self.shift) if self.block_causal else self.num_frozen
+        return self._positions[min(num_reusable, needed) : self.attended(block)]
+
+    def stepped(self, block: tuple[int, int], masked: array, changed: list[int]) -> array:
+        """What an ordinary, cached step recomputes."""
+        if self._mode != "shared":
+            return self._positions[block[0] - self.shift : block[1]]
+        wanted = {*masked, *changed, *(position - self.shift for position in masked)}
+        # The first position of an attention block is predicted without being attended to.
+        wanted.discard(self.attended(block))
+        return array("i", sorted(wanted))

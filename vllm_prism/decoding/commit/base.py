@@ -1,0 +1,32 @@
+"""Which of a block's masks a step fills."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from vllm_prism.decoding.rows import Prediction
+
+
+class CommitRule(ABC):
+    # If not, one choice serves all of a row's seeds.
+    uses_samples = False
+    # If not, the sampler need not compute them.
+    uses_margins = False
+
+    @abstractmethod
+    def priorities(self, prediction: Prediction, seed_index: int) -> Sequence[float]:
+        """One for each mask. The highest commit first."""
+
+    def confidences(self, prediction: Prediction, seed_index: int) -> Sequence[float]:
+        """One for each mask, to compare with `commit_threshold`."""
+        return prediction.top_probabilities
+
+    def choose(self, prediction: Prediction, seed_index: int, quota: int, threshold: float) -> list[int]:
+        """The `quota` masks of highest priority, ties going left, and any above `threshold`; ascending."""
+        # A step that looks ahead has also read the masks of later blocks.
+        masks = range(prediction.num_sampled)
+        chosen = heapq.nlargest(quota, masks, key=self.priorities(prediction, seed_index).__getitem__)
+        confidences = self.confidences(prediction, seed_index)
+        if threshold < 1:
+            chosen += [index for index in masks if confidences[index] > threshold]
+        return sorted(set(chosen))

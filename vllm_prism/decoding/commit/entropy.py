@@ -1,0 +1,11 @@
+from collections.abc import Sequence
+
+from vllm_prism.decoding.commit.base import CommitRule
+from vllm_prism.decoding.rows import Prediction
+
+
+class LeastEntropy(CommitRule):
+    """By least entropy, as in Dream's `entropy`."""
+
+    def priorities(self, prediction: Prediction, seed_index: int) -> Sequence[float]:
+        return [-entropy for entropy in prediction.entropies]

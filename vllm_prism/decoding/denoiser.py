@@ -1,0 +1,135 @@
+"""One denoising step for a group of trajectories: the rows to run, and what to commit."""
+
+import itertools
+from array import array
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from vllm_prism.config.settings import Settings
+from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.decoding.commit import COMMIT_RULES
+from vllm_prism.decoding.rows import Prediction, Rounds, Row
+from vllm_prism.decoding.state import DecodeState
+from vllm_prism.decoding.stopping import StopChecker
+from vllm_prism.decoding.trajectory import Trajectory
+
+
+class _Group(NamedTuple):
+    """The trajectories that one row serves."""
+
+    members: list[Trajectory]
+    is_refresh: bool
+
+
+class Denoiser:
+    """`num_computed_tokens` counts the positions of all the rows that it has asked for."""
+
+    def __init__(self, settings: Settings, canvas: Canvas, stops: StopChecker) -> None:
+        self._settings = settings
+        self._rule = COMMIT_RULES[settings.commit_by]
+        self._canvas = canvas
+        self._stops = stops
+        self._sequences = itertools.count(1)
+        self.num_computed_tokens = 0
+
+    def step(
+        self, trajectories: list[Trajectory], step: int, threshold: float, look_ahead: bool
+    ) -> Rounds[None]:
+        """Commit some of each trajectory's current block. All that share a state must step together.
+
+        Args:
+            threshold: Masks whose confidence is above this commit too; 1 turns that off.
+            look_ahead: Refresh, and predict the masks of later blocks too, so that there is a guess to score.
+        """
+        must_refresh = look_ahead or self._canvas.is_exact
+        while trajectories:
+            groups = self._group(trajectories, must_refresh)
+            rows = [self._row(group, step, look_ahead) for group in groups]
+            predictions = yield rows
+            # Those whose cached step was not confident take it again, as a refresh.
+            trajectories, must_refresh = [], True
+            for group, row, prediction in zip(groups, rows, predictions, strict=True):
+                confidence = max(prediction.top_probabilities[: row.num_sampled])
+                is_unconfident = confidence < self._settings.refresh_below
+                if is_unconfident and not group.is_refresh:
+                    trajectories += group.members
+                    continue
+                self._commit(group.members, prediction, threshold)
+                for trajectory in group.members:
+                    state = trajectory.state
+                    state.is_unconfident = is_unconfident
+                    state.last_reads, state.last_prediction = row.reads, prediction
+
+    def _group(self, trajectories: list[Trajectory], must_refresh: bool) -> list[_Group]:
+        """Trajectories whose rows would be equal share one."""
+        groups: dict[Hashable, _Group] = {}
+        for trajectory in trajectories:
+            state = trajectory.state
+            is_refresh = must_refresh or state.needs_refresh
+            # A refresh follows from the tokens alone; a cached step also from what its KV cache holds.
+            if is_refresh:
+                key: Hashable = state.tokens[self._canvas.answer_start :].tobytes()
+            else:
+                key = state.sequence, state.tokens[state.block[0] :].tobytes()
+            if key not in groups:
+                groups[key] = _Group([], is_refresh)
+            groups[key].members.append(trajectory)
+        return list(groups.values())
+
+    def _row(self, group: _Group, step: int, look_ahead: bool) -> Row:
+        canvas, state = self._canvas, group.members[0].state
+        if group.is_refresh:
+            positions = canvas.refreshed(state.block, state.num_reusable)
+        else:
+            positions = canvas.stepped(state.block, state.masked, state.changed)
+        row = Row(
+            tokens=_take(state.tokens, positions),
+            positions=positions,
+            length=canvas.attended(state.block),
+            reads=state.masked + state.later_masks() if look_ahead else state.masked,
+            shift=canvas.shift,
+            num_sampled=len(state.masked),
+            seeds=[trajectory.seed for trajectory in group.members],
+            step=step,
+        )
+        if canvas.keeps_pages:
+            row.sequence = next(self._sequences)
+        if len(positions) < row.length:
+            row.parent = state.sequence
+        num_reusable = canvas.attention_start(state.block[0])
+        for trajectory in group.members:
+            trajectory.state.sequence, trajectory.state.num_reusable = row.sequence, num_reusable
+        self.num_computed_tokens += len(positions)
+        return row
+
+    def _commit(self, members: list[Trajectory], prediction: Prediction, threshold: float) -> None:
+        chosen_by_quota: dict[int, list[int]] = {}
+        states_by_outcome: dict[Hashable, DecodeState] = {}
+        for seed_index, trajectory in enumerate(members):
+            state = trajectory.state
+            quota = self._quota(state.steps_in_block)
+            if self._rule.uses_samples or quota not in chosen_by_quota:
+                chosen_by_quota[quota] = self._rule.choose(prediction, seed_index, quota, threshold)
+            chosen = chosen_by_quota[quota]
+            if len(members) == 1:
+                state.commit(chosen, prediction, seed_index, self._stops)
+                return
+            # Those that commit the same tokens to the same state go on sharing one.
+            tokens, _ = prediction.samples(seed_index)
+            outcome = state, *chosen, *map(tokens.__getitem__, chosen)
+            if outcome not in states_by_outcome:
+                states_by_outcome[outcome] = state.copy()
+                states_by_outcome[outcome].commit(chosen, prediction, seed_index, self._stops)
+            trajectory.state = states_by_outcome[outcome]
+
+    def _quota(self, steps_in_block: int) -> int:
+        """The fewest positions to commit, after this many steps in the current block."""
+        share, remainder = divmod(self._settings.block_length, self._settings.steps_per_block)
+        return max(1, share + (steps_in_block < remainder))
+
+
+def _take(tokens: array, positions: array) -> array:
+    start, end = positions[0], positions[-1] + 1
+    if end - start == len(positions):
+        return tokens[start:end]
+    return array("i", map(tokens.__getitem__, positions))

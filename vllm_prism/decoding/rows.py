@@ -1,0 +1,80 @@
+"""What a search asks of the engine, and what it gets back."""
+
+from array import array
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+
+@dataclass(slots=True)
+class Row:
+    """One sequence's part of a forward pass.
+
+    Attributes:
+        tokens: The tokens at `positions`.
+        positions: The positions to compute, ascending.
+        length: How many positions are attended to. Those that are not computed come from the KV cache.
+        reads: The positions whose predictions are wanted, ascending.
+        shift: Each of those is read this far to its left, at one of `positions`.
+        num_sampled: Tokens are sampled at this many leading `reads`, once for each of `seeds`.
+        step: With a seed and a position, this fixes a sample.
+        sequence: Names the KV cache that the row writes; None if nothing is kept.
+        parent: The earlier sequence that `sequence` starts as a fork of; None if it starts empty.
+        external: The row is for the external verifier, in its vocabulary.
+    """
+
+    tokens: array
+    positions: array
+    length: int
+    reads: array
+    shift: int = 0
+    num_sampled: int = 0
+    seeds: Sequence[int] = ()
+    step: int = 0
+    sequence: int | None = None
+    parent: int | None = None
+    external: bool = False
+
+    @classmethod
+    def whole(cls, tokens: Sequence[int], read: int, external: bool = False) -> "Row":
+        """A sequence that is computed in full, kept nowhere, and read at one position."""
+        positions = array("i", range(len(tokens)))
+        return cls(array("i", tokens), positions, len(tokens), array("i", [read]), external=external)
+
+
+class Prediction(NamedTuple):
+    """A row's result, with an entry for each read. Probabilities are before temperature and filters.
+
+    Attributes:
+        margins: The top probability less the runner-up's, if the commit rule needs them.
+        yes_probabilities: Of Yes against No, in a verifier's row.
+        sampled_tokens: These have an entry for each seed of each sampled read.
+    """
+
+    top_tokens: Sequence[float] = ()
+    top_probabilities: Sequence[float] = ()
+    entropies: Sequence[float] = ()
+    margins: Sequence[float] = ()
+    yes_probabilities: Sequence[float] = ()
+    sampled_tokens: Sequence[float] = ()
+    sampled_probabilities: Sequence[float] = ()
+    num_seeds: int = 1
+
+    @property
+    def num_sampled(self) -> int:
+        return len(self.sampled_tokens) // self.num_seeds
+
+    def samples(self, seed_index: int) -> tuple[Sequence[float], Sequence[float]]:
+        """One seed's token at each sampled read, and that token's probability."""
+        own = slice(seed_index, None, self.num_seeds)
+        return self.sampled_tokens[own], self.sampled_probabilities[own]
+
+
+# Work that would hold up the engine's step. It is called on another thread.
+Deferred: TypeAlias = Callable[[], Any]
+
+_Result = TypeVar("_Result")
+
+# A computation in rounds. Each yields rows and is sent their predictions, or yields deferred work and is
+# sent its result.
+Rounds: TypeAlias = Generator[list[Row] | Deferred, Any, _Result]

@@ -1,0 +1,155 @@
+"""A partly masked answer, and what is known of its KV cache."""
+
+import math
+from array import array
+from collections.abc import Iterable, Sequence
+
+from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.decoding.rows import Prediction
+from vllm_prism.decoding.stopping import End, StopChecker
+
+
+class DecodeState:
+    """Trajectories share one for as long as they sample the same tokens, so that their work is done once.
+
+    Attributes:
+        tokens: The whole canvas.
+        first_mask: The position of the first mask.
+        block: The start and end of the block that holds it.
+        masked: That block's masked positions.
+        changed: The positions committed since the KV cache was last written.
+        sequence: Names its KV cache, which other states may share.
+        num_reusable: How many leading positions of that cache a refresh need not recompute.
+        is_unconfident: Whether its last step was a refresh, and still below `refresh_below`.
+        last_reads: The masks that its last step predicted.
+        last_prediction: What it predicted for them.
+        end: How it ended; None while it is unfinished.
+    """
+
+    first_mask: int
+    block: tuple[int, int]
+    masked: array
+    last_reads: array
+    last_prediction: Prediction
+
+    def __init__(self, prompt: Sequence[int], canvas: Canvas, mask_id: int) -> None:
+        self.tokens = array("i", prompt) + array("i", [mask_id]) * (canvas.length - len(prompt))
+        self.changed: list[int] = []
+        self.sequence: int | None = None
+        self.num_reusable = 0
+        self.is_unconfident = False
+        self.end: End | None = None
+        # By position in the answer, as of the step that committed it.
+        zeros = array("f", [0]) * (canvas.length - canvas.answer_start)
+        self.probabilities, self.top_probabilities, self.entropies = zeros, zeros[:], zeros[:]
+        self._last_block: tuple[int, int] | None = None
+        self._steps_in_last_block = 0
+        self._canvas = canvas
+        self._mask_id = mask_id
+        self._enter_block(canvas.answer_start)
+
+    def copy(self) -> "DecodeState":
+        # Several times as quick as `copy.copy`, and it runs for each trajectory of a shared row.
+        twin = object.__new__(DecodeState)
+        vars(twin).update(vars(self))
+        twin.tokens, twin.probabilities = self.tokens[:], self.probabilities[:]
+        twin.top_probabilities, twin.entropies = self.top_probabilities[:], self.entropies[:]
+        return twin
+
+    @property
+    def settled(self) -> array:
+        """The answer up to its end, or else to its first mask."""
+        start = self._canvas.answer_start
+        return self.tokens[start : start + self.end.length if self.end else self.first_mask]
+
+    @property
+    def steps_in_block(self) -> int:
+        return self._steps_in_last_block if self.block == self._last_block else 0
+
+    @property
+    def needs_refresh(self) -> bool:
+        # After a refresh that was still unconfident, a cached step would only be thrown away.
+        return self.is_unconfident or self.block != self._last_block
+
+    def later_masks(self) -> array:
+        """The masks after the current block that a step can predict."""
+        return self._masks(self.block[1], self._canvas.predicted(self.block))
+
+    def commit(self, chosen: list[int], prediction: Prediction, seed_index: int, stops: StopChecker) -> None:
+        """Fill some masks with one seed's samples. `chosen` are indexes into `masked`, ascending."""
+        sampled_tokens, probabilities = prediction.samples(seed_index)
+        self._last_block, self._steps_in_last_block = self.block, self.steps_in_block + 1
+        self.changed = [self.masked[index] for index in chosen]
+        for index, position in zip(chosen, self.changed, strict=True):
+            offset = position - self._canvas.answer_start
+            self.tokens[position] = int(sampled_tokens[index])
+            self.probabilities[offset] = probabilities[index]
+            self.top_probabilities[offset] = prediction.top_probabilities[index]
+            self.entropies[offset] = prediction.entropies[index]
+        # Copies of this state share the array.
+        self.masked = self.masked[:]
+        for index in reversed(chosen):
+            del self.masked[index]
+        if chosen[0] == 0:
+            self._move_to_first_mask(stops)
+
+    def remask(self, positions: list[int]) -> None:
+        for position in positions:
+            self.tokens[position] = self._mask_id
+        self.first_mask = min([self.first_mask, *positions])
+        if self.first_mask < self.block[0]:
+            self._enter_block(self.first_mask)
+        else:
+            self.masked = self._masks(self.first_mask, self.block[1])
+
+    def committed(self) -> list[int]:
+        """The answer's unmasked positions, counted from its start."""
+        answer = self.tokens[self._canvas.answer_start :]
+        return [offset for offset, token in enumerate(answer) if token != self._mask_id]
+
+    def guess(self) -> array:
+        """The answer as far as its last step saw, with that step's likeliest token at each mask."""
+        canvas, tokens = self._canvas, self.tokens[:]
+        for position, token in zip(self.last_reads, self.last_prediction.top_tokens, strict=True):
+            if tokens[position] == self._mask_id:
+                tokens[position] = int(token)
+        return tokens[canvas.answer_start : canvas.predicted(canvas.block_at(self.last_reads[0]))]
+
+    def confidence(self, length: int) -> float:
+        """The geometric mean probability of the first `length` tokens of its guess."""
+        probabilities = self.probabilities[:]
+        if not self.end:
+            for position, top in zip(self.last_reads, self.last_prediction.top_probabilities, strict=True):
+                if self.tokens[position] == self._mask_id:
+                    probabilities[position - self._canvas.answer_start] = top
+        return math.exp(_log_product(probabilities[:length]) / length)
+
+    def log_probability(self) -> float:
+        """Of all the tokens that it has committed."""
+        return _log_product(self.probabilities[offset] for offset in self.committed())
+
+    def _move_to_first_mask(self, stops: StopChecker) -> None:
+        """Call once the first mask has been filled. The answer may end in the text that this settles."""
+        tokens, start = self.tokens, self._canvas.answer_start
+        position = self.masked[0] if self.masked else self.block[1]
+        # After a remask, later blocks may be filled already.
+        while position < len(tokens) and tokens[position] != self._mask_id:
+            position += 1
+        self.end = stops.find(tokens[start:position], checked=self.first_mask - start)
+        self.first_mask = position
+        if not self.masked and not self.end:
+            self._enter_block(position)
+
+    def _enter_block(self, first_mask: int) -> None:
+        self.first_mask = first_mask
+        self.block = self._canvas.block_at(first_mask)
+        self.masked = self._masks(first_mask, self.block[1])
+
+    def _masks(self, start: int, end: int) -> array:
+        tokens, mask_id = self.tokens, self._mask_id
+        return array("i", [position for position in range(start, end) if tokens[position] == mask_id])
+
+
+def _log_product(probabilities: Iterable[float]) -> float:
+    # A very unlikely sample's probability can round to zero.
+    return math.fsum(math.log(max(probability, 1e-30)) for probability in probabilities)

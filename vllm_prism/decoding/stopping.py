@@ -1,0 +1,105 @@
+"""Where an answer ends, and why."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from vllm_prism.answers.extraction import box_end
+from vllm_prism.config.settings import Settings
+from vllm_prism.decoding.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class StopParams:
+    """A request's own rules for ending, as `SamplingParams` names them."""
+
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+
+class End(NamedTuple):
+    """An answer's length in tokens, with the one that ended it."""
+
+    length: int
+    cause: Literal["token", "string", "box", "length"]
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self.cause == "length" else "stop"
+
+
+class StopChecker:
+    """The rules by which the answers of one search end."""
+
+    def __init__(self, vocabulary: Vocabulary, settings: Settings, stops: StopParams, prefill: str) -> None:
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._prefill = prefill
+        self._max_tokens = settings.max_tokens
+        self._end_ids = set(stops.stop_token_ids)
+        if not stops.ignore_eos:
+            self._end_ids.update(vocabulary.end_ids)
+        self._ends_at_box = settings.task == "math" and not stops.ignore_eos and box_end(prefill) is None
+        # Decoding is slow, so it waits for a token that could complete a stop string or a box.
+        self._last_characters = {string[-1] for string in stops.stop}
+        if self._ends_at_box:
+            self._last_characters.add("}")
+        if self._last_characters:
+            # A token that holds part of a character is spelt as this.
+            self._last_characters.add("\N{REPLACEMENT CHARACTER}")
+        self._found: dict[bytes, End | None] = {}
+
+    def find(self, answer: array, checked: int = 0) -> End | None:
+        """The end of an answer with no masks, whose first `checked` tokens are known not to end it."""
+        end = End(self._max_tokens, "length") if len(answer) >= self._max_tokens else None
+        new = answer[checked : self._max_tokens]
+        if not self._end_ids.isdisjoint(new):
+            new = new[: next(index for index, token in enumerate(new) if token in self._end_ids)]
+            end = End(checked + len(new) + 1, "token")
+        if self._last_characters and not self._last_characters.isdisjoint(self._vocabulary.spell(new)):
+            text_tokens = answer[: checked + len(new)]
+            key = text_tokens.tobytes()
+            if key not in self._found:
+                self._found[key] = self._find_in_text(text_tokens, checked)
+            end = self._found[key] or end
+        return end
+
+    def text(self, answer: array, end: End | None) -> str:
+        """The reply as its reader gets it."""
+        if end is None:
+            return self._decode(answer)
+        with_stop = self._stops.include_stop_str_in_output
+        hides_last_token = end.cause == "token" and not with_stop
+        text = self._decode(answer[: end.length - 1 if hides_last_token else end.length])
+        if end.cause != "string":
+            return text
+        matches = [(text.index(string), string) for string in self._stops.stop if string in text]
+        start, string = min(matches, key=lambda match: match[0] + len(match[1]))
+        return text[:start] + string if with_stop else text[:start]
+
+    def _find_in_text(self, answer: array, checked: int) -> End | None:
+        cause, length = self._cause(answer), len(answer)
+        if cause is None:
+            return None
+        # Most often it is the newest token that ends the text.
+        if self._cause(answer[:-1]):
+            length = bisect_left(range(length), True, lo=checked, key=lambda n: bool(self._cause(answer[:n])))
+            cause = self._cause(answer[:length]) or cause
+        # A box that closes on the last token leaves no room for an end token.
+        if cause == "box" and length == self._max_tokens:
+            return End(length, "length")
+        return End(length, cause)
+
+    def _cause(self, answer: array) -> Literal["string", "box"] | None:
+        text = self._decode(answer)
+        if any(string in text for string in self._stops.stop):
+            return "string"
+        return "box" if self._ends_at_box and box_end(self._prefill + text) is not None else None
+
+    def _decode(self, answer: array) -> str:
+        return self._vocabulary.decode(answer, self._stops.skip_special_tokens)

@@ -1,0 +1,106 @@
+"""Write a trained Llama as a LLaDA checkpoint: the two differ in names and in the attention mask only."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from vllm_prism.demo.train.batches import BLOCK_LENGTH, MAX_TOKENS
+from vllm_prism.demo.train.tokenizer import END_OF_TURN, MAX_SEQUENCE_LENGTH, VERIFIER_PROMPT
+from vllm_prism.models import LLaDAConfig
+
+SEARCH_SETTINGS = {
+    "max_tokens": MAX_TOKENS,
+    "temperature": 1.0,
+    "task": "math",
+    "block_length": BLOCK_LENGTH,
+    # Early commit makes the guess within three steps, so this window prunes once, after the fourth.
+    "window": [0.75, 0.85],
+    "early_commit": "always",
+    "commit_threshold": 0.85,
+    "refresh_below": 0.85,
+    "vote": "weighted",
+    "verifier_prompt": VERIFIER_PROMPT,
+}
+
+
+def save_checkpoint(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, directory: Path) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
+    tensors: dict[str, torch.Tensor] = {
+        LLaDAConfig.published_name(name): tensor for name, tensor in model.state_dict().items()
+    }
+    (directory / "model.safetensors").write_bytes(save(tensors, metadata={"format": "pt"}))
+    tokenizer.backend_tokenizer.save(str(directory / "tokenizer.json"))
+    documents = {
+        "config.json": _llada_config(model.config, tokenizer),
+        "generation_config.json": {
+            "eos_token_id": [tokenizer.vocab[END_OF_TURN], tokenizer.eos_token_id],
+            "pad_token_id": tokenizer.pad_token_id,
+            "prism": SEARCH_SETTINGS,
+        },
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "eos_token": tokenizer.eos_token,
+            "pad_token": tokenizer.pad_token,
+            "mask_token": tokenizer.mask_token,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "model_max_length": MAX_SEQUENCE_LENGTH,
+            "chat_template": tokenizer.chat_template,
+        },
+    }
+    for name, document in documents.items():
+        (directory / name).write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _llada_config(config: LlamaConfig, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
+    return {
+        "architectures": ["LLaDAModelLM"],
+        "model_type": "llada",
+        "d_model": config.hidden_size,
+        "mlp_hidden_size": config.intermediate_size,
+        "n_layers": config.num_hidden_layers,
+        "n_heads": config.num_attention_heads,
+        "n_kv_heads": config.num_key_value_heads,
+        "vocab_size": config.vocab_size,
+        "embedding_size": config.vocab_size,
+        "max_sequence_length": MAX_SEQUENCE_LENGTH,
+        "rms_norm_eps": config.rms_norm_eps,
+        "rope_theta": config.to_dict()["rope_parameters"]["rope_theta"],
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+        "mask_token_id": tokenizer.mask_token_id,
+        # The rest is as in LLaDA-8B. Its config class has other defaults, so all are stated.
+        "activation_type": "silu",
+        "alibi": False,
+        "alibi_bias_max": 8.0,
+        "attention_dropout": 0.0,
+        "attention_layer_norm": False,
+        "attention_layer_norm_with_affine": True,
+        "bias_for_layer_norm": False,
+        "block_group_size": 1,
+        "block_type": "llama",
+        "embedding_dropout": 0.0,
+        "flash_attention": False,
+        "include_bias": False,
+        "include_qkv_bias": False,
+        "init_cutoff_factor": None,
+        "init_device": "meta",
+        "init_fn": "mitchell",
+        "init_std": 0.02,
+        "input_emb_norm": False,
+        "layer_norm_type": "rms",
+        "layer_norm_with_affine": True,
+        "mlp_ratio": 4,
+        "multi_query_attention": None,
+        "precision": "amp_bf16",
+        "residual_dropout": 0.0,
+        "rope": True,
+        "rope_full_precision": True,
+        "scale_logits": False,
+        "use_cache": False,
+        "weight_tying": False,
+    }

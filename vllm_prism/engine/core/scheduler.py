@@ -1,0 +1,300 @@
+"""Continuous batching of searches over vLLM's pool of KV pages."""
+
+import functools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
+
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.outputs import RequestError
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.interface import PauseState, SchedulerInterface
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.stats import PrefixCacheStats, SchedulerStats
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_prism.answers import symbolic
+from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.engine.attention.pages import PAGE_SIZE
+from vllm_prism.engine.core.page_tables import worst_case_pages
+from vllm_prism.engine.core.running import RunningSearch
+from vllm_prism.engine.core.waiting import WaitingQueue, WaitingRequest
+from vllm_prism.engine.deployment import describe_model
+from vllm_prism.engine.forward_builder import ForwardBuilder
+from vllm_prism.engine.messages import PrismRunnerOutput, PrismSchedulerOutput
+from vllm_prism.engine.transport import unpack_request
+
+logger = init_logger(f"vllm.{__name__}")
+
+# For deferred work, which mostly waits on another process.
+_NUM_THREADS = 32
+# A running search holds pages, so a higher priority may slow it but not stop it.
+_MAX_STEPS_PASSED_OVER = 16
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _interruptible(method: _Method) -> _Method:
+    """In the caller's own process, Ctrl-C can land between any two lines of the bookkeeping."""
+
+    @functools.wraps(method)
+    def guarded(scheduler: "PrismScheduler", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(scheduler, *args, **kwargs)
+        except BaseException:
+            scheduler._start_over()
+            raise
+
+    return cast(_Method, guarded)
+
+
+class PrismScheduler(SchedulerInterface):
+    """Admits a search when its worst case in pages fits, so a running search never waits for one."""
+
+    connector = ec_connector = None
+
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        kv_cache_config: KVCacheConfig,
+        include_finished_set: bool = False,
+        collect_stats: bool = False,
+        **unused: Any,
+    ) -> None:
+        config = vllm_config.scheduler_config
+        self._model = describe_model(vllm_config)
+        self._token_budget = config.max_num_batched_tokens
+        self._max_running = config.max_num_seqs
+        self._collect_stats = collect_stats
+        self._include_finished_set = include_finished_set
+        self.pool = BlockPool(
+            kv_cache_config.num_blocks, vllm_config.cache_config.enable_prefix_caching, PAGE_SIZE
+        )
+        self._num_pages = self.pool.get_num_free_blocks()
+        self._threads = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="prism-deferred")
+        symbolic.warm_up()
+
+        self._waiting = WaitingQueue()
+        self._running: dict[str, RunningSearch] = {}
+        self._in_flight: ForwardBuilder[RunningSearch] | None = None
+        self._usage_in_forward = 0.0
+        self._outbox: dict[int, EngineCoreOutputs] = defaultdict(lambda: EngineCoreOutputs(outputs=[]))
+        self._prefix_stats = PrefixCacheStats()
+        self._pause_state = PauseState.UNPAUSED
+        self._step = 0
+
+    @_interruptible
+    def schedule(self, throttle_prefills: bool = False) -> PrismSchedulerOutput:
+        if self._in_flight is not None:
+            self._start_over()
+        self._step += 1
+        builder: ForwardBuilder[RunningSearch] = ForwardBuilder(self._token_budget)
+        output = cast(PrismSchedulerOutput, PrismSchedulerOutput.make_empty())
+        if self._pause_state == PauseState.UNPAUSED:
+            self._admit()
+        if self._pause_state != PauseState.PAUSED_ALL:
+            for search in sorted(self._running.values(), key=self._turn):
+                if num_tokens := search.schedule(builder):
+                    output.num_scheduled_tokens[search.request.request_id] = num_tokens
+                    search.last_served = self._step
+        output.total_num_scheduled_tokens = sum(output.num_scheduled_tokens.values())
+        output.forward, output.external_prompts = builder.pack(), builder.external_prompts()
+        self._in_flight, self._usage_in_forward = builder, self.pool.get_usage()
+        return output
+
+    @_interruptible
+    def update_from_output(  # type: ignore[override]
+        self, scheduler_output: PrismSchedulerOutput, model_runner_output: PrismRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        builder, self._in_flight = self._in_flight, None
+        assert builder is not None
+        for search, prediction in builder.unpack(model_runner_output):
+            search.predictions.append(prediction)
+        # A search that was aborted during the forward is no longer among these.
+        for search in [
+            search for search in self._running.values() if search.last_served == self._step or search.deferred
+        ]:
+            try:
+                output = search.advance()
+            except Exception as error:
+                output = _failure(search.request, error)
+            if output is not None:
+                self._send(search.request, output, search.num_cached_tokens)
+                if output.finished:
+                    self._retire(search.request.request_id)
+
+        if (stats := self.make_stats()) is not None:
+            # Any one front end may report them.
+            client = next(iter(self._outbox), 0)
+            self._outbox[client].scheduler_stats = stats
+        outputs = {client: self._outbox.pop(client) for client in list(self._outbox)}
+        for own in outputs.values():
+            own.timestamp = time.monotonic()
+        return outputs
+
+    @_interruptible
+    def add_request(self, request: Request) -> None:
+        if self._collect_stats:
+            request.record_event(EngineCoreEventType.QUEUED)
+        try:
+            self._waiting.add(self._checked(request))
+        except ValueError as error:
+            self._send(request, _error_output(request, "validation_error", str(error)))
+
+    @_interruptible
+    def finish_requests(
+        self, request_ids: str | Iterable[str] | None, finished_status: RequestStatus
+    ) -> list[Request]:
+        if request_ids is None:
+            request_ids = [*self._running, *self._waiting.by_id]
+        elif isinstance(request_ids, str):
+            request_ids = [request_ids]
+        return [self._retire(request_id) for request_id in request_ids if self.has_request(request_id)]
+
+    def _start_over(self) -> None:
+        """Fail the running searches, whose rows and pages can't be trusted after a step is cut short."""
+        running, queued = self._running.values(), self._waiting.by_id.values()
+        self._running, self._waiting, self._in_flight = {}, WaitingQueue(), None
+        self.pool = BlockPool(self.pool.num_gpu_blocks, self.pool.enable_caching, PAGE_SIZE)
+        for waiting in queued:
+            self._waiting.add(waiting)
+        for search in running:
+            self._send(
+                search.request, _error_output(search.request, "search_failed", "The engine was interrupted.")
+            )
+
+    def _turn(self, search: RunningSearch) -> tuple[float, int]:
+        """Within a priority, whoever has waited longest goes first, so no wide search holds up others."""
+        is_starving = self._step - search.last_served > _MAX_STEPS_PASSED_OVER
+        return -math.inf if is_starving else search.request.priority, search.last_served
+
+    def _checked(self, request: Request) -> WaitingRequest:
+        """The front end has checked the request; these are the faults that would hang the engine."""
+        search_request, choice = unpack_request(params := request.sampling_params)
+        prompt = request.prompt_token_ids
+        assert params is not None and prompt
+        if request.resumable or self.has_request(request.request_id):
+            raise ValueError("vllm-prism takes neither streamed input nor two live requests with one id.")
+        canvas = Canvas(len(prompt), search_request.settings, self._model.conventions)
+        num_pages = worst_case_pages(canvas, search_request.settings.initial_width)
+        if num_pages > self._num_pages or canvas.length > self._model.max_length:
+            raise ValueError("The search can't fit this engine's context or KV cache.")
+        return WaitingRequest(request, params, prompt, search_request, choice, num_pages)
+
+    def _admit(self) -> None:
+        """Start enough searches to fill the step, and one at least. More would only hold pages for longer."""
+        if not self._waiting.by_id or len(self._running) >= self._max_running:
+            return
+        free_pages = self._num_pages - sum(search.reserved_pages for search in self._running.values())
+        room = max(
+            1, self._token_budget - sum(search.num_waiting_tokens for search in self._running.values())
+        )
+        while room > 0 and len(self._running) < self._max_running:
+            if (waiting := self._waiting.take(free_pages)) is None:
+                break
+            request = waiting.request
+            if self._collect_stats:
+                request.record_event(EngineCoreEventType.SCHEDULED)
+            try:
+                search = RunningSearch(waiting, self._model, self.pool, self._threads)
+                self._running[request.request_id], search.last_served = search, self._step - 1
+                search.start()
+            except Exception as error:
+                self._send(request, _failure(request, error))
+                self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+                continue
+            free_pages -= search.reserved_pages
+            room -= search.num_waiting_tokens
+            if self.pool.enable_caching:
+                self._prefix_stats.record(
+                    request.num_prompt_tokens, search.num_cached_tokens, preempted=False
+                )
+
+    def _retire(self, request_id: str) -> Request:
+        if search := self._running.pop(request_id, None):
+            search.release()
+        request = search.request if search else self._waiting.remove(request_id).request
+        # Even with no output, this has the engine take one more step, which reports the freed pages.
+        outputs = self._outbox[request.client_index]
+        if self._include_finished_set:
+            outputs.finished_requests = {*(outputs.finished_requests or ()), request_id}
+        if not self._running and self.pool.get_num_free_blocks() != self._num_pages:
+            logger.error("%d KV pages leaked.", self._num_pages - self.pool.get_num_free_blocks())
+        return request
+
+    def _send(self, request: Request, output: EngineCoreOutput, num_cached_tokens: int = 0) -> None:
+        output.events, output.trace_headers = request.take_events(), request.trace_headers
+        if (prefill_stats := request.take_prefill_stats()) is not None:
+            prefill_stats.set(request.num_prompt_tokens, num_cached_tokens, 0)
+            output.prefill_stats = prefill_stats
+        self._outbox[request.client_index].outputs.append(output)
+
+    def make_stats(self) -> SchedulerStats | None:
+        if not self._collect_stats:
+            return None
+        prefix_stats, self._prefix_stats = self._prefix_stats, PrefixCacheStats()
+        running, waiting = self.get_request_counts()
+        return SchedulerStats(
+            running, waiting, kv_cache_usage=self.get_kv_cache_usage(), prefix_cache_stats=prefix_stats
+        )
+
+    def has_request(self, request_id: str) -> bool:
+        return request_id in self._running or request_id in self._waiting.by_id
+
+    def has_finished_requests(self) -> bool:
+        return bool(self._outbox)
+
+    def get_request_counts(self) -> tuple[int, int]:
+        return len(self._running), len(self._waiting.by_id)
+
+    def get_num_unfinished_requests(self) -> int:
+        running, waiting = self.get_request_counts()
+        if self._pause_state == PauseState.UNPAUSED:
+            return running + waiting
+        return running if self._pause_state == PauseState.PAUSED_NEW else 0
+
+    def get_kv_cache_usage(self) -> float:
+        """Between steps, a search that is about to refresh holds no pages, so this is as of the forward."""
+        return self._usage_in_forward if self._running else self.pool.get_usage()
+
+    @property
+    def pause_state(self) -> PauseState:
+        return self._pause_state
+
+    def set_pause_state(self, pause_state: PauseState) -> None:
+        self._pause_state = pause_state
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        # A running search keeps the pages that it holds; later requests no longer find them.
+        self.pool.evict_blocks({page.block_id for page in self.pool.blocks if page.block_hash})
+        return True
+
+    def shutdown(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    # There are no encoders, grammars or drafts.
+    def reset_encoder_cache(self) -> None: ...
+    def get_grammar_bitmask(self, scheduler_output: Any) -> None: ...
+    def update_draft_token_ids(self, draft_token_ids: Any) -> None: ...
+    def update_draft_token_ids_in_output(self, draft_token_ids: Any, scheduler_output: Any) -> None: ...
+
+
+def _failure(request: Request, error: Exception) -> EngineCoreOutput:
+    logger.error("The search for request %s failed.", request.request_id, exc_info=error)
+    return _error_output(request, "search_failed", f"The search failed: {error!a}")
+
+
+def _error_output(request: Request, code: str, message: str) -> EngineCoreOutput:
+    # `error` raises for a server's client; offline, `stop_reason` is all that is left of it.
+    return EngineCoreOutput(
+        request.request_id,
+        [],
+        finish_reason=FinishReason.ERROR,
+        stop_reason=message,
+        error=RequestError(code, message),
+    )

@@ -1,0 +1,1 @@
+"""From hidden states to samples and confidences: in torch, and by a GPU's kernel."""

@@ -1,0 +1,33 @@
+"""Forking a prune's survivors: who gets a child, and what the child masks again."""
+
+from collections.abc import Iterator
+
+from vllm_prism.config.settings import Settings
+from vllm_prism.decoding import seeds
+from vllm_prism.decoding.trajectory import Trajectory
+
+
+def choose_parents(survivors: list[Trajectory], target: int, settings: Settings) -> Iterator[Trajectory]:
+    """The parent of each new child: whichever survivor has fewest descendants for its weight."""
+    weights = [1.0] * len(survivors)
+    if settings.branching == "by_score" and survivors[0].score:
+        weights = [survivor.score for survivor in survivors]
+    counts = [1] * len(survivors)
+    for _ in range(target - len(survivors)):
+        index = max(range(len(survivors)), key=lambda index: weights[index] / (counts[index] + 0.5))
+        counts[index] += 1
+        yield survivors[index]
+
+
+def choose_remasked(child: Trajectory, settings: Settings) -> list[int]:
+    """A few of its least confident tokens, by position in the answer."""
+    state = child.state
+    pool = state.committed()
+    if settings.remask_by == "entropy":
+        pool.sort(key=lambda offset: -state.entropies[offset])
+    else:
+        pool.sort(key=state.top_probabilities.__getitem__)
+    if settings.remask_by != "random":
+        del pool[settings.remask_pool :]
+    pool.sort(key=lambda offset: seeds.derive(child.seed, offset))
+    return sorted(pool[: settings.remask_count])

@@ -1,0 +1,16 @@
+"""All that the front end settles for one prompt."""
+
+from pydantic import BaseModel
+
+from vllm_prism.config.settings import Settings
+from vllm_prism.verifiers.prompt import VerifierPrompt
+
+
+class SearchRequest(BaseModel, frozen=True):
+    """`question` is the prompt's last user turn, and `prefill` the start that it gives the reply."""
+
+    settings: Settings
+    notes: list[str]
+    question: str
+    prefill: str
+    verifier_prompt: VerifierPrompt | None

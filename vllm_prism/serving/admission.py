@@ -1,0 +1,223 @@
+"""Turns a request into the settings of a search, or refuses it, before it costs any compute."""
+
+import random
+from collections.abc import Sequence
+from copy import copy
+from typing import NamedTuple
+
+import msgspec
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+
+from vllm_prism.config.inheritance import Level, resolve
+from vllm_prism.config.notes import dropped_cache, lowered_max_tokens
+from vllm_prism.config.settings import (
+    MAX_QUESTION_CHARACTERS,
+    SAMPLING_FIELDS,
+    SettingError,
+    Settings,
+    checked_level,
+)
+from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.engine.core.page_tables import worst_case_pages
+from vllm_prism.engine.deployment import describe_model, operator_options, read_levels
+from vllm_prism.engine.transport import pack_request
+from vllm_prism.search.request import SearchRequest
+from vllm_prism.serving.keys import settings_in_extra_args
+from vllm_prism.serving.params import PrismParams
+from vllm_prism.serving.refusals import check_unicode, is_neutral
+from vllm_prism.verifiers import VERIFIERS, verifier_for
+from vllm_prism.verifiers.prompt import VerifierPrompt
+
+MAX_CHOICES = 64
+# Each placeholder repeats a text that is tokenized before it can be measured.
+MAX_PLACEHOLDERS = 8
+
+# Fields of `SamplingParams` that work as they do for any model. All others must be left neutral.
+_PASSED_ON = (
+    "n",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "detokenize",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "include_stop_str_in_output",
+    "output_kind",
+    "stream_interval",
+    "skip_reading_prefix_cache",
+)
+_HANDLED = {
+    *_PASSED_ON,
+    *SAMPLING_FIELDS,
+    "extra_args",
+    "skip_clone",
+    "output_text_buffer_length",
+    "flat_logprobs",
+}
+_NEUTRAL = {
+    field.name: field.default
+    for field in msgspec.structs.fields(SamplingParams)
+    if field.name not in _HANDLED and not field.name.startswith("_")
+}
+
+
+class _Resolution(NamedTuple):
+    settings: Settings
+    notes: list[str]
+    stated: Level
+    inherited: list[Level]
+
+
+class ResolvedParams(SamplingParams, kw_only=True):
+    """The part of a request that vLLM acts on. It holds our settings until they are packed for the engine."""
+
+    resolution: _Resolution | None = None
+
+
+class Admission:
+    """One per front end of an engine. A request goes through `resolve`, and each prompt through `admit`."""
+
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self._config = vllm_config
+        self.model = describe_model(vllm_config)
+        self._levels = read_levels(vllm_config)
+        self._max_width = operator_options(vllm_config).max_width
+        self._seeds = random.Random(
+            f"{vllm_config.model_config.seed} {vllm_config.parallel_config._api_process_rank}"
+        )
+
+    def resolve(self, params: SamplingParams, num_prompts: int = 1) -> ResolvedParams:
+        """Fill in what is inherited, and check all that does not depend on a prompt."""
+        if isinstance(params, ResolvedParams):
+            return params
+        for name, default in _NEUTRAL.items():
+            if not is_neutral(getattr(params, name), default):
+                raise SettingError(name, "vllm-prism can't honour this; leave it unset")
+        if not (isinstance(params.n, int) and 1 <= params.n <= MAX_CHOICES):
+            raise SettingError("n", f"must be a whole number from 1 to {MAX_CHOICES}")
+        if isinstance(params, PrismParams):
+            stated, resumed = params.stated(), checked_level(params.inherited or {})
+        else:
+            stated, resumed = checked_level({name: getattr(params, name) for name in SAMPLING_FIELDS}), {}
+        stated |= settings_in_extra_args(params.extra_args or {})
+        inherited = [resumed, *self._levels]
+        settings, notes = resolve(stated, inherited, self.model.conventions)
+        self._check(settings, params.n, num_prompts)
+
+        resolved = ResolvedParams(
+            **{name: copy(getattr(params, name)) for name in _PASSED_ON},
+            max_tokens=settings.max_tokens,
+            skip_clone=True,
+            resolution=_Resolution(settings, notes, stated, inherited),
+        )
+        check_unicode("stop", "".join(resolved.stop or ()))
+        return resolved
+
+    def admit(self, params: ResolvedParams, prompt: Sequence[int]) -> None:
+        """Fit the settings to the prompt, and pack them into `params`, which is vLLM's copy for it."""
+        if params.resolution is None:
+            return
+        (settings, notes, stated, inherited), params.resolution = params.resolution, None
+        question, prefill = self.model.vocabulary.split_prompt(prompt)
+        notes = [*notes, *self._check_masks(prompt, prefill)]
+        asked = question if settings.question is None else settings.question
+        verifier_prompt = verifier_for(settings).prompt(settings, self.model, asked, prefill)
+
+        room = self._room(settings, len(prompt), verifier_prompt)
+        if settings.max_tokens > room:
+            if "max_tokens" in stated or room < 1:
+                raise self._too_long(settings, len(prompt), room, is_verified=verifier_prompt is not None)
+            # A family's preset may follow from the reply's length.
+            settings, _ = resolve({**stated, "max_tokens": room}, inherited, self.model.conventions)
+            notes.append(lowered_max_tokens(room))
+        if settings.seed is None:
+            # Small enough to survive a JSON reader that takes every number for a double.
+            settings = settings.model_copy(update={"seed": self._seeds.getrandbits(53)})
+        if not self._fits_pool(settings, len(prompt)):
+            notes.append(dropped_cache(settings.cache))
+            settings = settings.model_copy(update={"cache": "exact"})
+
+        # vLLM's metrics and traces report these.
+        params.max_tokens, params.temperature, params.top_p = (
+            settings.max_tokens,
+            settings.temperature,
+            settings.top_p,
+        )
+        request = SearchRequest(
+            settings=settings,
+            notes=notes,
+            question=question,
+            prefill=prefill,
+            verifier_prompt=verifier_prompt,
+        )
+        pack_request(request, params)
+
+    def _check(self, settings: Settings, num_choices: int, num_prompts: int) -> None:
+        if num_prompts * num_choices * settings.initial_width > self._max_width:
+            prompts = f" times {num_prompts} prompts" if num_prompts > 1 else ""
+            raise SettingError(
+                "initial_width",
+                f"initial_width ({settings.initial_width}) times n ({num_choices}){prompts} is above this "
+                f"engine's max_width of {self._max_width} trajectories for one request",
+            )
+        num_questions, num_answers = map(settings.verifier_prompt.count, ("{question}", "{answer}"))
+        if num_questions + num_answers > MAX_PLACEHOLDERS:
+            raise SettingError("verifier_prompt", f"may hold at most {MAX_PLACEHOLDERS} placeholders")
+        if num_questions * len(settings.question or "") > MAX_QUESTION_CHARACTERS:
+            raise SettingError(
+                "question", f"may fill at most {MAX_QUESTION_CHARACTERS} characters of a template"
+            )
+        if num_choices > 1 and settings.temperature == 0:
+            raise SettingError("n", "must be 1 for one trajectory at temperature 0, which has one outcome")
+        if reason := VERIFIERS[settings.verifier].unavailable(settings, self.model):
+            raise SettingError("verifier", reason)
+
+    def _check_masks(self, prompt: Sequence[int], prefill: str) -> list[str]:
+        """Returns notes for the report."""
+        vocabulary = self.model.vocabulary
+        if vocabulary.mask_id not in prompt:
+            return []
+        mask = vocabulary.spell([vocabulary.mask_id])
+        if mask in prefill:
+            raise SettingError(
+                "messages",
+                f"the start of the assistant's reply holds mask tokens ({mask}), which would stay unfilled; "
+                "vllm-prism writes only after the end of a prompt",
+            )
+        return [f"the prompt's mask tokens ({mask}) were read, not filled"]
+
+    def _room(self, settings: Settings, prompt_length: int, verifier_prompt: VerifierPrompt | None) -> int:
+        """The largest `max_tokens` with which the canvas, and the verifier's prompt, fit the context."""
+        length = self.model.max_length
+        if block := self.model.conventions.attention_block(settings.block_length):
+            length -= length % block
+        room = length - prompt_length
+        return min(room, verifier_prompt.max_answer_tokens) if verifier_prompt else room
+
+    def _too_long(self, settings: Settings, prompt_length: int, room: int, is_verified: bool) -> SettingError:
+        verified = ", with the verifier's prompt," if is_verified else ""
+        advice = (
+            f"the largest max_tokens that fits is {room}"
+            if room > 0
+            else "no answer fits; shorten the prompt"
+        )
+        return SettingError(
+            "max_tokens",
+            f"a prompt of {prompt_length} tokens and an answer of {settings.max_tokens}{verified} "
+            f"don't fit the context (max_model_len {self.model.max_length}); {advice}",
+        )
+
+    def _fits_pool(self, settings: Settings, prompt_length: int) -> bool:
+        canvas = Canvas(prompt_length, settings, self.model.conventions)
+        needed = worst_case_pages(canvas, settings.initial_width)
+        # The count is summed over data-parallel engines, and each pool holds one page back.
+        in_all_pools = self._config.cache_config.num_gpu_blocks or 0
+        num_pages = in_all_pools // self._config.parallel_config.data_parallel_size - 1
+        if needed > num_pages and canvas.block_causal:
+            raise SettingError(
+                "initial_width",
+                f"this search may need {needed} KV pages and the engine has {num_pages}; "
+                "lower it or max_tokens",
+            )
+        return needed <= num_pages

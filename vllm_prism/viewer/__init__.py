@@ -1,0 +1,1 @@
+"""`vllm-prism trace`: one search as a page."""

@@ -1,0 +1,40 @@
+"""One search as a page that needs no other file."""
+
+import base64
+import hashlib
+from collections.abc import Iterable
+from dataclasses import replace
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from vllm_prism.search.report import SearchReport
+from vllm_prism.viewer.tree import WIDTH, Tree
+
+
+def render_page(question: str, report: SearchReport, control_tokens: Iterable[str] = ()) -> str:
+    """The page of a report that has a trace. `control_tokens` are shown as a sign, not spelt out."""
+    if not report.trace:
+        raise ValueError("the report has no trace; search with trace=True")
+    # A quorum resumes paused trajectories at their own step. The page shows steps in the order that they ran.
+    report = replace(report, trace=[step | {"step": number} for number, step in enumerate(report.trace, 1)])
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    script = (files(__package__) / "templates" / "search.js").read_text(encoding="utf-8")
+    tree = Tree(report)
+    return environment.get_template("search.html").render(
+        question=question,
+        report=report,
+        winner=report.candidates[report.winner],
+        candidates={candidate.id: candidate for candidate in report.candidates},
+        tree=tree,
+        width=WIDTH,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        search={"report": report.to_dict(), "x": tree.x, "controlTokens": list(control_tokens)},
+    )
