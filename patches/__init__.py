@@ -19,6 +19,7 @@ def apply() -> None:
     wrapt.register_post_import_hook(engine.patch_outputs, "vllm.v1.engine.output_processor")
     wrapt.register_post_import_hook(engine.patch_async_engine, "vllm.v1.engine.async_llm")
     wrapt.register_post_import_hook(engine.patch_core, "vllm.v1.engine.core")
+    wrapt.register_post_import_hook(engine.patch_executor, "vllm.v1.executor.multiproc_executor")
     wrapt.register_post_import_hook(engine.patch_client, "vllm.v1.engine.core_client")
     wrapt.register_post_import_hook(offline.patch, "vllm.entrypoints.llm")
 

@@ -1,6 +1,7 @@
 """Settings on their way into the engine, and reports on their way out, for every front end."""
 
 import gc
+import signal
 import sys
 import weakref
 from collections.abc import AsyncGenerator, Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import wrapt
+from vllm import envs
 from vllm.sampling_params import SamplingParams
 
 from vllm_prism.config.settings import SettingError
@@ -38,10 +40,24 @@ def patch_async_engine(module: ModuleType) -> None:
 
 def patch_core(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module, "cleanup_dist_env_and_memory", _spare_other_engines)
+    wrapt.wrap_function_wrapper(module.EngineCoreProc, "run_busy_loop", _outlast_ctrl_c)
+
+
+def patch_executor(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(module.WorkerProc, "worker_busy_loop", _outlast_ctrl_c)
 
 
 def patch_client(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module.MPClient, "start_engine_core_monitor", _close_before_the_engine)
+
+
+def _outlast_ctrl_c(loop: Callable[..., None], process: Any, args: Any, kwargs: Any) -> None:
+    """A terminal or a notebook interrupts the caller's children too. If the caller ends, it sends SIGTERM."""
+    config = getattr(process, "worker", process).vllm_config
+    # An engine in the caller's own process would be cut off in the middle of a message to its workers.
+    if is_ours(config.model_config) and envs.VLLM_ENABLE_V1_MULTIPROCESSING:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return loop(*args, **kwargs)
 
 
 def _close_before_the_engine(monitor: Callable[..., None], client: Any, args: Any, kwargs: Any) -> None:

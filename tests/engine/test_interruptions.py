@@ -99,9 +99,11 @@ import os, signal, threading
 from vllm import LLM
 from vllm_prism import DEMO_MODEL, PrismParams
 
-llm = LLM(DEMO_MODEL, kv_cache_memory_bytes=1 << 28)
+# A terminal signals the whole process group, with the engine and its workers in it.
+os.setpgid(0, 0)
+llm = LLM(DEMO_MODEL, kv_cache_memory_bytes=1 << 28, tensor_parallel_size=2)
 *old, new = [[dict(role="user", content=question)] for question in {QUESTIONS}]
-threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+threading.Timer(1, os.killpg, (os.getpid(), signal.SIGINT)).start()
 try:
     llm.chat(old, PrismParams(max_tokens=512, ignore_eos=True, task="text"))
 except KeyboardInterrupt:

@@ -32,6 +32,8 @@ CALLABLES = {
     f"{ENTRYPOINTS}.llm:LLM.get_default_sampling_params": "self",
     "vllm.v1.engine.core_client:MPClient.start_engine_core_monitor": "self",
     f"{ENTRYPOINTS}.llm:LLM._run_engine": "self",
+    "vllm.v1.engine.core:EngineCoreProc.run_busy_loop": "self",
+    "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop": "self",
     "vllm.v1.engine.core:cleanup_dist_env_and_memory": "",
     f"{ENTRYPOINTS}.llm:LLM.beam_search": "self",
     f"{ENTRYPOINTS}.launchers.app:register_api_routers": "args app",
