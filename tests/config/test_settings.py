@@ -98,6 +98,13 @@ def test_bad_setting_is_named(stated, named):
         resolved(stated)
 
 
+def test_a_preset_with_widths_asks_for_a_search_and_other_settings_say_that_they_do_not():
+    assert resolved({"preset": "fast"}).initial_width == 32
+    assert resolved({"preset": "fast", "sampler": "plain"}).initial_width == 1
+    settings, (note,) = resolve({"vote": "best", "quorum": 1}, [], Conventions())
+    assert settings.initial_width == 1 and note.startswith("quorum, vote had no effect")
+
+
 @pytest.mark.parametrize("final", [2, 4, 8])
 def test_default_clock_prunes_at_19_and_16(final):
     assert prunes(final_width=final) == [(19, 9), (16, final)]

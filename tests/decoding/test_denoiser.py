@@ -56,9 +56,12 @@ def test_each_commit_rule_follows_its_own_measure_within_the_block():
         sampled_probabilities=[0.6, 0.1, 0.1, 0.5, 0.1, 0.1, 0.1, 0.1],
         num_seeds=2,
     )
-    chosen = {name: rule.choose(prediction, 1, 1, 0.9) for name, rule in COMMIT_RULES.items()}
-    assert chosen == {"top": [0], "sampled": [1], "entropy": [2], "margin": [3]}
-    assert tuple(chosen) == get_args(Settings.model_fields["commit_by"].annotation)
+    for index, name in enumerate(("top", "sampled", "entropy", "margin")):
+        assert COMMIT_RULES[name].choose(prediction, 1, 1, 0.9) == [index]
+
+
+def test_every_commit_rule_can_be_named():
+    assert tuple(COMMIT_RULES) == get_args(Settings.model_fields["commit_by"].annotation)
 
 
 def test_equal_tokens_share_a_cached_row_only_on_one_cache():

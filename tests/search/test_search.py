@@ -69,6 +69,12 @@ def test_a_quorum_stops_at_the_first_accepted_candidate():
     found = Script(REPLIES, SCORES, quorum=1).run()
     assert [candidate.id for candidate in found.candidates] == [0, 1, 2]
     assert (found.answer, found.pruned) == ("2", 1)
+    assert found.votes == {"2": 1, "1": 2} and "beats an answer with more votes" in found.notes[0]
+
+
+def test_a_quorum_that_is_never_met_says_so():
+    found = Script(REPLIES, SCORES, quorum=1, quorum_score=0.95).run()
+    assert found.answer == "1" and "no answer had a quorum" in found.notes[0]
 
 
 def test_a_vote_that_needs_algebra_is_deferred():

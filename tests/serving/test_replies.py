@@ -218,6 +218,7 @@ def test_a_mask_in_the_prompt_is_not_a_slot_to_fill(server):
 
     assert mask in chat["prompt_token_ids"]
     assert "not filled" in completion["prism"]["notes"][0]
+    assert "did not go through the chat template" in completion["prism"]["notes"][1]
     assert completion["prompt_token_ids"] == [mask, 5, mask]
     for choice in (chat["choices"][0], completion):
         assert len(choice["token_ids"]) == 7

@@ -74,7 +74,7 @@ class Ballots:
         self._prefix = prefix
 
     def need_helper(self) -> bool:
-        """Whether a count would wait for the helper process."""
+        """Whether a count would wait for the process that compares expressions with math-verify."""
         answers = {part for own in self._parts for part in own}
         return self._task == "math" and needs_algebra(set(map(math_key, answers)))
 

@@ -76,7 +76,12 @@ def run(args: argparse.Namespace) -> int:
     with job.held():
         num_resumed = job.num_finished()
         if num_resumed < job.num_rows:
-            _compute(job, num_resumed, args)
+            try:
+                _compute(job, num_resumed, args)
+            except KeyboardInterrupt:
+                saved = f"{job.num_finished()} of {job.num_rows} rows"
+                print(f"Stopped with {saved} saved. The same command goes on from there.", file=sys.stderr)
+                raise
         job.publish()
     resumed = f" ({num_resumed} from an earlier run)" if num_resumed else ""
     counts = f"{job.num_rows - job.num_failed} answered, {job.num_failed} failed"

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_prism.config.conventions import Conventions
-from vllm_prism.config.notes import repeatable
+from vllm_prism.config.notes import no_search, repeatable
 from vllm_prism.config.presets import PRESETS
 from vllm_prism.config.settings import SettingError, Settings
 
@@ -18,6 +18,18 @@ _WIDTHS = ("initial_width", "final_width")
 _UPPER_BOUNDS = {"final_width": "initial_width", "survivors": "initial_width", "remask_count": "remask_pool"}
 # The three that are left out follow from other settings.
 _DECLARED = Settings().model_dump(exclude={"steps_per_block", "commit_by", "verifier_prompt"})
+_OF_A_SEARCH = {
+    *("survivors", "decay", "window", "prune_interval", "branching", "quorum", "quorum_score", "vote"),
+    *(
+        "remask_count",
+        "remask_pool",
+        "remask_by",
+        "verifier",
+        "verifier_prompt",
+        "verifier_readout",
+        "question",
+    ),
+}
 _REPEATABLE_SEED = 0
 
 
@@ -32,7 +44,8 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
         SettingError: If stated values conflict.
     """
     check_conflicts(request)
-    if any(name in request for name in _WIDTHS):
+    asked = {*request, *PRESETS[request.get("preset", "default")]}
+    if asked.intersection(_WIDTHS):
         request = {"sampler": "prism", **request}
     levels = _with_preset([request, *inherited, family.defaults, _DECLARED], family)
     values = {name: value for level in reversed(levels) for name, value in level.items()}
@@ -47,6 +60,8 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
             values[name] = values[bound]
 
     notes = []
+    if values["sampler"] == "plain" and "sampler" not in request and (idle := sorted(asked & _OF_A_SEARCH)):
+        notes.append(no_search(idle))
     if values["temperature"] == 0 and values["initial_width"] > 1:
         values["temperature"] = next(level["temperature"] for level in levels if level.get("temperature"))
         values["seed"] = values["seed"] or _REPEATABLE_SEED

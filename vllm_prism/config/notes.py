@@ -10,6 +10,10 @@ def repeatable(temperature: float, seed: int) -> str:
     return f"{_REPEATABLE}: the search explored at temperature {temperature} with seed {seed}"
 
 
+def no_search(names: Iterable[str]) -> str:
+    return f'{", ".join(names)} had no effect on one trajectory; ask for a search with sampler="prism"'
+
+
 def lowered_max_tokens(room: int) -> str:
     return f"{_ADJUSTMENTS['max_tokens']} to {room}, which is all that the context has room for"
 

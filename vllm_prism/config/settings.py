@@ -57,30 +57,33 @@ class Settings(_Options):
     final_width: Width = 8
     """How many finish and vote (K). Equal to `initial_width`, the search is best-of-N."""
     survivors: Width = 2
-    """How many trajectories a prune keeps (S). They are forked to make up the target width."""
+    """How many trajectories a prune keeps (S). They are then forked up to the width that `decay` gives."""
     decay: Annotated[float, Field(gt=1, le=MAX_WIDTH)] = 1.8
-    """The target width is divided by this at every step of the window (d)."""
+    """How fast the search narrows (d). A prune s steps into the `window` leaves max(K, N / d^s)
+    trajectories."""
     window: tuple[Share, Share] = (0.1, 0.6)
-    """When pruning happens, as the share of the first block's steps that are left. With (0.1, 0.6) it
-    starts when 60% are left, and ends when 10% are."""
+    """When prunes may happen, as (end, start), each the share of the first block's steps that are left. With
+    (0.1, 0.6) the window opens when 60% are left, and closes when 10% are."""
     prune_interval: Count = 3
     """The fewest steps between two prunes (i)."""
     branching: Literal["even", "by_score"] = "even"
     """Whether survivors get equal numbers of children, or numbers in proportion to their scores."""
     quorum: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 0
-    """Stop early, once this many accepted candidates agree or the vote can no longer change. Trajectories
-    then finish this many at a time, the most promising first. 0 finishes them all."""
+    """Finish trajectories this many at a time, the most promising first, and stop once this many accepted
+    candidates agree, or the rest could not change the winner. Their answer wins, whatever the `vote`. 0
+    finishes them all."""
     quorum_score: Share = 0.5
-    """A candidate is accepted if the verifier scores it this high."""
+    """For a `quorum`, a candidate is accepted if the verifier scores it this high."""
 
     block_length: Count = 32
     """Positions in a block. Blocks fill from left to right."""
     steps_per_block: Count = Field(default_factory=lambda earlier: earlier["block_length"])
     """The most steps that a block takes (T). Defaults to `block_length`, which is one token a step."""
     commit_threshold: Share = 0.95
-    """A step also commits every position whose confidence is above this; 1 turns that off."""
+    """A step also commits every position whose confidence is above this; 1 turns that off. With
+    `commit_by="sampled"`, it is the sampled token's probability that counts."""
     early_commit: Literal["refine", "always"] = "refine"
-    """Whether `commit_threshold` applies only once pruning is over, or from the first step."""
+    """Whether `commit_threshold` applies only once the `window` has closed, or from the first step."""
     commit_by: Literal["top", "sampled", "entropy", "margin"] = Field(
         default_factory=lambda earlier: "sampled" if earlier["sampler"] == "plain" else "top"
     )
@@ -90,9 +93,10 @@ class Settings(_Options):
     remask_count: Annotated[int, Field(ge=0, le=MAX_BLOCK_LENGTH)] = 2
     """How many committed tokens a forked child masks again."""
     remask_pool: Count = 6
-    """Those tokens are picked at random from this many of its least confident ones."""
+    """A forked child picks the tokens to remask from this many of its least confident ones."""
     remask_by: Literal["entropy", "top", "random"] = "entropy"
-    """How a token's confidence is measured for that, as of its commit. `random` picks from all tokens."""
+    """Which tokens are in the `remask_pool`: those committed at the highest entropy, those committed at the
+    lowest top probability, or all of them."""
 
     task: Literal["auto", "math", "code", "text"] = "auto"
     """How answers are found and compared. `math` also ends a reply at its first box."""
@@ -112,7 +116,8 @@ class Settings(_Options):
 
     cache: Literal["adaptive", "exact", "shared"] = "adaptive"
     """What a step recomputes. `exact`: every position. `adaptive`: the current block, and at a refresh every
-    position. `shared`: only masked and changed positions, and never the prompt."""
+    position. `shared`: only masks and the last step's commits; the prompt is computed once for all
+    trajectories."""
     refresh_below: Share = 0.6
     """If no mask's confidence reaches this in a cached step, the KV cache is refreshed and the step is
     taken again. 0 turns that off."""

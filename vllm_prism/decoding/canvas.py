@@ -32,7 +32,7 @@ class Canvas:
         self.num_frozen = 0
         if self.block_causal or self._mode == "shared":
             self.num_frozen = self.attention_start(prompt_length - self.shift)
-        # Attention ignores key order, so pages hold the answer first and the prompt last. Answer blocks
+        # Keys carry their positions, so pages can hold the answer first and the prompt last. Answer blocks
         # then line up with pages, and a prompt of any length needs no padding to be shared.
         self.first_slot_position = 0 if self.block_causal else prompt_length - self.shift
 

@@ -128,7 +128,7 @@ class ForwardBuilder(Generic[_Owner]):
         width = max(rows.num_pages.tolist())
         page_table = np.zeros((len(self._owners), width), np.int64)
         page_table[np.arange(width) < rows.num_pages[:, None]] = self._pages
-        # Each row's first slot in that table. Added to a position, it also orders all rows' tokens.
+        # Where each row starts, if the table's pages are laid end to end: 0, 96, 192 for a width of 3.
         row_starts = np.arange(0, page_table.size * PAGE_SIZE, width * PAGE_SIZE)
 
         # From here on, by token. Positions before the first slot's wrap round to the row's end.

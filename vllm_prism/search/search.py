@@ -1,11 +1,10 @@
 """PRISM: explore widely, thin by the verifier's scores, refine the rest, and vote."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_prism.answers.voting import Ballots, Vote
-from vllm_prism.config.settings import Settings
 from vllm_prism.decoding import seeds
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.denoiser import Denoiser
@@ -15,6 +14,7 @@ from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import End, StopChecker, StopParams
 from vllm_prism.decoding.trajectory import Trajectory
 from vllm_prism.search.branching import choose_parents, choose_remasked
+from vllm_prism.search.caveats import caveats
 from vllm_prism.search.quorum import Paused, has_quorum, is_settled
 from vllm_prism.search.report import Candidate, SearchReport
 from vllm_prism.search.request import SearchRequest
@@ -164,7 +164,7 @@ class Search:
         return Ballots(texts, self._settings.task, self._request.question)
 
     def _is_settled(self, ballots: Ballots) -> bool:
-        # Expressions that only the maths helper can compare count as disagreement.
+        # Comparing expressions takes another process, so until the final vote they count as disagreement.
         if ballots.need_helper():
             return False
         return is_settled(self._vote(ballots), self._scores, self.width, self._settings)
@@ -193,14 +193,6 @@ class Search:
             forks=self._num_forks,
             pruned=self._num_pruned,
             settings=self._settings.model_dump(mode="json"),
-            notes=[*self._request.notes, *vote.notes, *_weaknesses(candidates, self._settings)],
+            notes=[*self._request.notes, *vote.notes, *caveats(candidates, vote, self._settings)],
             trace=self._trace.steps if self._trace else None,
         )
-
-
-def _weaknesses(candidates: list[Candidate], settings: Settings) -> Iterator[str]:
-    """Why a search's vote means less than its agreement suggests."""
-    if settings.initial_width > 1 and all(candidate.finish_reason == "length" for candidate in candidates):
-        yield f"every candidate was cut off at max_tokens ({settings.max_tokens})"
-    if len(candidates) > 1 and len({candidate.text for candidate in candidates}) == 1:
-        yield "every candidate has the same text, so the vote had nothing to choose from"

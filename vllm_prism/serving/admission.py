@@ -97,6 +97,7 @@ class Admission:
         if not (isinstance(params.n, int) and 1 <= params.n <= MAX_CHOICES):
             raise SettingError("n", f"must be a whole number from 1 to {MAX_CHOICES}")
         if isinstance(params, PrismParams):
+            # A batch or an evaluation that is resumed goes on with the settings that it began with.
             stated, resumed = params.stated(), checked_level(params.inherited or {})
         else:
             stated, resumed = checked_level({name: getattr(params, name) for name in SAMPLING_FIELDS}), {}
@@ -119,7 +120,8 @@ class Admission:
         if params.resolution is None:
             return
         (settings, notes, stated, inherited), params.resolution = params.resolution, None
-        question, prefill = self.model.vocabulary.split_prompt(prompt)
+        vocabulary = self.model.vocabulary
+        question, prefill = vocabulary.split_prompt(prompt)
         notes = [*notes, *self._check_masks(prompt, prefill)]
         asked = question if settings.question is None else settings.question
         verifier_prompt = verifier_for(settings).prompt(settings, self.model, asked, prefill)
@@ -137,6 +139,9 @@ class Admission:
         if not self._fits_pool(settings, len(prompt)):
             notes.append(dropped_cache(settings.cache))
             settings = settings.model_copy(update={"cache": "exact"})
+
+        if vocabulary.lacks_chat_markup(vocabulary.decode(prompt, skip_special_tokens=False)):
+            notes.append("the prompt did not go through the chat template, which an Instruct model needs")
 
         # vLLM's metrics and traces report these.
         params.max_tokens, params.temperature, params.top_p = (

@@ -43,4 +43,7 @@ class Verifier(ABC):
 
     @abstractmethod
     def score(self, hypotheses: list[Hypothesis], step: int) -> Rounds[list[float]]:
-        """How likely each is to be right, from 0 to 1. `step` is 0 for finished candidates."""
+        """How likely each is to be right, from 0 to 1. `step` is 0 for finished candidates.
+
+        It is a generator, so that it can wait for a forward. One that needs none starts with `yield from ()`.
+        """

@@ -8,10 +8,10 @@ from vllm_prism.decoding.rows import Prediction
 
 
 class CommitRule(ABC):
-    # If not, one choice serves all of a row's seeds.
-    uses_samples = False
-    # If not, the sampler need not compute them.
-    uses_margins = False
+    # A rule that does not read the samples may clear this, and is then asked once for all of a row's seeds.
+    uses_samples = True
+    # A rule that does not read the margins may clear this, to spare the sampler from computing them.
+    uses_margins = True
 
     @abstractmethod
     def priorities(self, prediction: Prediction, seed_index: int) -> Sequence[float]:

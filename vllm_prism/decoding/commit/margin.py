@@ -7,7 +7,7 @@ from vllm_prism.decoding.rows import Prediction
 class WidestMargin(CommitRule):
     """By the gap between the top two probabilities, as in Dream's `topk_margin`."""
 
-    uses_margins = True
+    uses_samples = False
 
     def priorities(self, prediction: Prediction, seed_index: int) -> Sequence[float]:
         return prediction.margins

@@ -16,7 +16,7 @@ def worst_case_pages(canvas: Canvas, width: int) -> int:
     if not canvas.keeps_pages or not width:
         return 0
     total = pages_for(canvas.length)
-    # Frozen positions fill a block-causal sequence's first pages, and a bidirectional one's last.
+    # Pages that no row rewrites stay shared: a block-causal sequence's first, a bidirectional one's last.
     if canvas.block_causal:
         private = total - canvas.num_frozen // PAGE_SIZE
     else:
@@ -25,7 +25,7 @@ def worst_case_pages(canvas: Canvas, width: int) -> int:
 
 
 class PageTables:
-    """Position p of a sequence is in slot (p - `first_slot_position`) modulo the canvas's length.
+    """A sequence's pages hold its positions in order from `first_slot_position`, and then those before it.
 
     Attributes:
         tables: By sequence, the numbers of its pages.

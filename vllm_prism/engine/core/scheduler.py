@@ -40,7 +40,10 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _interruptible(method: _Method) -> _Method:
-    """In the caller's own process, Ctrl-C can land between any two lines of the bookkeeping."""
+    """If the method raises, fail the running searches and take back their pages.
+
+    In the caller's own process, Ctrl-C can land between any two lines of the bookkeeping.
+    """
 
     @functools.wraps(method)
     def guarded(scheduler: "PrismScheduler", *args: Any, **kwargs: Any) -> Any:

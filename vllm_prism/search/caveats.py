@@ -1,0 +1,24 @@
+"""Why a search's vote means less than its agreement suggests, or went against its counts."""
+
+from collections.abc import Iterator
+
+from vllm_prism.answers.voting import Vote
+from vllm_prism.config.settings import Settings
+from vllm_prism.search.quorum import has_quorum
+from vllm_prism.search.report import Candidate
+
+
+def caveats(candidates: list[Candidate], vote: Vote, settings: Settings) -> Iterator[str]:
+    if settings.initial_width == 1:
+        return
+    if all(candidate.finish_reason == "length" for candidate in candidates):
+        yield f"every candidate was cut off at max_tokens ({settings.max_tokens})"
+    if len(candidates) > 1 and len({candidate.text for candidate in candidates}) == 1:
+        yield "every candidate has the same text, so the vote had nothing to choose from"
+    if not settings.quorum or not vote.groups:
+        return
+    scores, totals = [candidate.score for candidate in candidates], list(vote.votes.values())
+    if not has_quorum(vote.groups[0], scores, settings):
+        yield "no answer had a quorum of accepted candidates, so the vote alone chose"
+    elif totals[0] < max(totals):
+        yield "the winner has a quorum of accepted candidates, which beats an answer with more votes"
