@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import re
+import threading
 from itertools import pairwise
 from unittest import mock
 
@@ -22,6 +23,7 @@ from vllm_prism.answers import voting
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.rows import Row
 from vllm_prism.demo import problems
+from vllm_prism.engine.core.running import RunningSearch
 from vllm_prism.search.search import Search
 
 QUICK = {"initial_width": 4, "final_width": 2, "block_length": 8, "max_tokens": 16}
@@ -308,11 +310,25 @@ def test_short_request_is_not_stuck_behind_a_wide_search(engine):
 
 
 def test_vote_that_waits_on_the_maths_helper_holds_up_nothing(engine):
-    llm = engine("llada")
-    tower = [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\sqrt{8}}", r"\boxed{2\sqrt{2}}"]
-    read = voting.Ballots
-    with mock.patch(
-        "vllm_prism.search.search.Ballots", lambda own, *rest: read(tower if len(own) == 3 else own, *rest)
+    llm, may_vote, vote = engine("llada"), threading.Event(), Search._vote
+
+    def held_vote(search, ballots):
+        assert not ballots.need_helper() or may_vote.wait(60), "the vote held up the engine"
+        return vote(search, ballots)
+
+    def finishing(search, outcome):
+        if search.request.request_id.startswith("other"):
+            may_vote.set()
+        return finish(search, outcome)
+
+    roots, finish = [r"\boxed{3}", r"\boxed{\sqrt{8}}", r"\boxed{2\sqrt{2}}"], RunningSearch._final_output
+    with (
+        mock.patch(
+            "vllm_prism.search.search.Ballots",
+            lambda own, *rest: voting.Ballots(roots if len(own) == 3 else own, *rest),
+        ),
+        mock.patch.object(Search, "_vote", held_vote),
+        mock.patch.object(RunningSearch, "_final_output", finishing),
     ):
         slow = {"initial_width": 3, "max_tokens": 1, "task": "math", "verifier": "random"}
         steps = finishing_order(llm, [("slow", slow, 0), ("other", {"sampler": "plain", "max_tokens": 4}, 0)])
