@@ -3,7 +3,6 @@
 The levels, highest first, are the request, the engine, the checkpoint, the model family and the declarations.
 """
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,15 +19,8 @@ _UPPER_BOUNDS = {"final_width": "initial_width", "survivors": "initial_width", "
 _DECLARED = Settings().model_dump(exclude={"steps_per_block", "commit_by", "verifier_prompt"})
 _OF_A_SEARCH = {
     *("survivors", "decay", "window", "prune_interval", "branching", "quorum", "quorum_score", "vote"),
-    *(
-        "remask_count",
-        "remask_pool",
-        "remask_by",
-        "verifier",
-        "verifier_prompt",
-        "verifier_readout",
-        "question",
-    ),
+    *("remask_count", "remask_pool", "remask_by"),
+    *("verifier", "verifier_prompt", "verifier_readout", "question"),
 }
 _REPEATABLE_SEED = 0
 
@@ -48,7 +40,7 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
     if asked.intersection(_WIDTHS):
         request = {"sampler": "prism", **request}
     levels = _with_preset([request, *inherited, family.defaults, _DECLARED], family)
-    values = {name: value for level in reversed(levels) for name, value in level.items()}
+    values = _merged(levels)
 
     if values["sampler"] == "plain":
         values.update(initial_width=1, final_width=1, survivors=1)
@@ -79,13 +71,17 @@ def check_conflicts(stated: Level) -> None:
             raise SettingError(name, f"can't be above {bound} ({stated[bound]}), got {stated[name]}")
 
 
+def _merged(levels: Sequence[Level]) -> dict[str, Any]:
+    return {name: value for level in reversed(levels) for name, value in level.items()}
+
+
 def _depth(levels: Sequence[Level], name: str) -> int:
     return next(depth for depth, level in enumerate(levels) if name in level)
 
 
 def _with_preset(levels: list[Level], family: Conventions) -> list[Level]:
     """Put the preset that applies just under the level that names it."""
-    values = ChainMap(*map(dict, levels))
+    values = _merged(levels)
     preset = PRESETS[values["preset"]]
     if values["preset"] == "reference":
         preset = {**preset, **family.reference(values["max_tokens"], values["task"])}

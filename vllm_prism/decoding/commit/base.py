@@ -26,7 +26,7 @@ class CommitRule(ABC):
         # A step that looks ahead has also read the masks of later blocks.
         masks = range(prediction.num_sampled)
         chosen = heapq.nlargest(quota, masks, key=self.priorities(prediction, seed_index).__getitem__)
-        confidences = self.confidences(prediction, seed_index)
         if threshold < 1:
+            confidences = self.confidences(prediction, seed_index)
             chosen += [index for index in masks if confidences[index] > threshold]
         return sorted(set(chosen))
