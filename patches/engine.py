@@ -18,9 +18,12 @@ from vllm_prism.engine.config import is_ours
 from vllm_prism.engine.transport import unpack_report
 from vllm_prism.serving import metrics
 from vllm_prism.serving.admission import Admission
+from vllm_prism.serving.conversation import Conversation
 from vllm_prism.serving.params import PrismParams
 from vllm_prism.serving.refusals import refusing
 from vllm_prism.serving.reports import FinishReasonWithReport
+
+_CONVERSATION = "prism_conversation"
 
 
 def patch_inputs(module: ModuleType) -> None:
@@ -77,7 +80,33 @@ def _spare_other_engines(clean_up: Callable[..., None], _: None, args: Any, kwar
 
 def _add_intake(init: Callable[..., None], processor: Any, args: Any, kwargs: Any) -> None:
     init(*args, **kwargs)
-    processor.prism_admission = Admission(processor.vllm_config) if is_ours(processor.model_config) else None
+    processor.prism_admission = None
+    if is_ours(processor.model_config):
+        processor.prism_admission = Admission(processor.vllm_config)
+        wrapt.wrap_function_wrapper(processor.renderer, "render_chat", _render_chat)
+        wrapt.wrap_function_wrapper(processor.renderer, "render_chat_async", _render_chat_async)
+
+
+def _render_chat(render: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    return _with_conversations(render(*args, **kwargs), *args, **kwargs)
+
+
+async def _render_chat_async(render: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    return _with_conversations(await render(*args, **kwargs), *args, **kwargs)
+
+
+def _with_conversations(
+    rendered: Any, conversations: Any, chat_params: Any, tok_params: Any = None, **unused: Any
+) -> Any:
+    """vLLM hands the engine a prompt's tokens alone, and a verifier needs its messages."""
+    # A truncated prompt no longer says what its messages do.
+    if tok_params is None or tok_params.truncate_prompt_tokens is None:
+        continues_last = bool(chat_params.chat_template_kwargs.get("continue_final_message"))
+        for messages, prompt in zip(*rendered, strict=True):
+            prompt[_CONVERSATION] = Conversation.from_messages(
+                messages, continues_last, chat_params.chat_template
+            )
+    return rendered
 
 
 def _process_inputs(process: Callable[..., Any], processor: Any, args: Any, kwargs: Any) -> Any:
@@ -90,7 +119,9 @@ def _process_inputs(process: Callable[..., Any], processor: Any, args: Any, kwar
         if admission is None or not isinstance(params, SamplingParams):
             return process(request_id, prompt, params, *args, **kwargs)
         request = process(request_id, prompt, admission.resolve(params), *args, **kwargs)
-        admission.admit(request.sampling_params, request.prompt_token_ids)
+        conversation = prompt.get(_CONVERSATION) if isinstance(prompt, dict) else None
+        chat_template = processor.renderer.chat_template_config.chat_template
+        admission.admit(request.sampling_params, request.prompt_token_ids, conversation, chat_template)
         return request
 
     with refusing():

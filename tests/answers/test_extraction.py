@@ -6,10 +6,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_prism.answers.extraction import TASKS, box_end, detect_task, extract_answer, number_value
+from vllm_prism.answers.boxes import has_boxed_answer
+from vllm_prism.answers.extraction import TASKS, extract_answer
+from vllm_prism.answers.voting import vote
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 FUNCTION = "def add(a, b):\n    return a + b"
+CAPITALS = "Which is the capital of Portugal?\nA. Porto\nB. Lisbon\nC. Faro"
+
+
+def shown(text, task, *rest):
+    answer = extract_answer(text, task, *rest)
+    return answer and answer.text
 
 
 @pytest.mark.parametrize(
@@ -20,17 +28,22 @@ FUNCTION = "def add(a, b):\n    return a + b"
         (r"\boxed{} \boxed{ } \boxed{\text{}} \boxed{7}", "."),
         (r"\boxed{\{1, 2\}}", ""),
         (r"\boxed{a \\}", "}"),
+        (r"In \boxed{answer} or \boxed{...}: \fbox{7}", ""),
+        (r"<think>\boxed{3}</think>\boxed{4}", ""),
         (r"} \boxed{\boxed{3}}", ""),
         (r"\boxed{\frac{1 \boxed{2}", " never closed"),
     ],
 )
 def test_a_box_ends_at_its_balanced_brace(kept: str, rest: str) -> None:
-    assert box_end(kept + rest) == len(kept)
+    assert has_boxed_answer(kept + rest) and has_boxed_answer(kept)
+    assert not has_boxed_answer(kept[:-1]) or kept.endswith("{3}}")
 
 
-@pytest.mark.parametrize("text", ["", "{4}", r"\boxed{", r"\boxed{}", r"\boxed{\frac{1}{2}", r"\boxed{1\}"])
+@pytest.mark.parametrize(
+    "text", ["", "{4}", r"\boxed{", r"\boxed{}", r"\boxed{\frac{1}{2}", r"\boxed{1\}", r"<think>\boxed{1}"]
+)
 def test_an_open_or_empty_box_ends_nothing(text: str) -> None:
-    assert box_end(text) is None
+    assert not has_boxed_answer(text)
 
 
 @pytest.mark.parametrize(
@@ -57,12 +70,24 @@ def test_an_open_or_empty_box_ends_nothing(text: str) -> None:
         ("About 3/4 of it", "3/4"),
         (r"This gives $\frac{1}{4}$.", r"\frac{1}{4}"),
         (r"Thus \( c = 2\sqrt{3} \).", r"2\sqrt{3}"),
+        (r"\boxed{7!}", "7!"),
+        ("The answer is 7!", "7"),
+        ("If the answer is 5, we lose. So it takes 6 days.", "6"),
+        ("The answer is 4. No, wait: the answer is 5. That answer is correct.", "5"),
+        ("### Final Answer\n\n**42 km**, after 3 hours", "42"),
+        ("So it costs $18. Check: 18 / 3 = 6.", "18"),
+        ("She makes **$18** in 2 days. Hope this helps!", "18"),
+        ("The answer is 2 hours 30 minutes.", "2 hours 30 minutes"),
+        ("The answer is twenty-one.", "21"),
+        ("答案是3万5千。", "35000"),
+        ("Die Antwort ist 1.234,50 €.", "1234.5"),
+        ("<think>The answer is 3.", None),
         ("I do not know, sorry.", None),
         ("", None),
     ],
 )
 def test_maths_answers(text: str, answer: str | None) -> None:
-    assert extract_answer(text, "math") == answer
+    assert shown(text, "math") == answer
 
 
 @pytest.mark.parametrize(
@@ -79,7 +104,7 @@ def test_maths_answers(text: str, answer: str | None) -> None:
     ],
 )
 def test_code_answers(text: str) -> None:
-    assert extract_answer(text, "code") == FUNCTION
+    assert shown(text, "code") == FUNCTION
 
 
 @pytest.mark.parametrize(
@@ -88,25 +113,73 @@ def test_code_answers(text: str) -> None:
         (["$29.00", "It is 29, in total, then."], "math"),
         (["She sold 72 clips."], "math"),
         (["No idea.", "No idea.", r"\boxed{4}"], "math"),
+        (
+            [
+                "Cats sleep a lot, for they hunt at night.",
+                "Cats are known to sleep for most of a day.",
+                r"\boxed{4}",
+            ],
+            "prose",
+        ),
+        (["B", "(C) Faro"], "choice"),
+        (['Here: {"a": 1}'], "json"),
         (["No idea.", "No idea.", "The answer is 4."], "math"),
         ([f"```python\n{FUNCTION}\n```", "Sorry."], "code"),
         ([f"```python\n{FUNCTION}\n```\nSo \\boxed{{3}}."], "math"),
         (["Paris", "Paris.", "42"], "text"),
-        (["Apollo 11 landed on the Moon.", "It was Apollo 11."], "text"),
-        (["The capital is Paris. It has 20 districts."], "text"),
-        (["In 1969 people first walked on the Moon."], "text"),
-        (["1. Boil water.\n2. Add pasta.\n3. Drain it."], "text"),
-        (["#### Summary\nCats sleep a lot."], "text"),
-        (["", " "], "text"),
+        (["Apollo 11 landed on the Moon.", "It was Apollo 11."], "prose"),
+        (["The capital is Paris. It has 20 districts."], "prose"),
+        (["In 1969 people first walked on the Moon."], "prose"),
+        (["1. Boil water.\n2. Add pasta.\n3. Drain it."], "prose"),
+        (["#### Summary\nCats sleep a lot."], "prose"),
+        (["", " "], "prose"),
     ],
 )
 def test_auto_picks_the_task(texts: list[str], task: str) -> None:
-    assert detect_task(texts) == task
+    assert vote(texts).task == task
+
+
+@pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        ("Lisbon", "B"),
+        ("The capital of Portugal is Lisbon.", "B"),
+        ("Portugal has been governed from Lisbon for centuries. It lies on the Tagus.", "B"),
+        ("The correct option is **(c)**.", "C"),
+        ("b", "B"),
+        ("A city of that size can't be Porto.", None),
+        ("The answer is A and C.", None),
+        ("A. Porto is in the north.\nB. Lisbon is large.\nC. Faro is small.", None),
+        ("Madrid", None),
+    ],
+)
+def test_choices(text, letter):
+    assert shown(text, "choice", CAPITALS) == letter
+
+
+@pytest.mark.parametrize(
+    ("text", "task", "answer"),
+    [
+        ("The answer is 12", "math", None),
+        ("#### 12", "math", None),
+        ("<answer>12", "math", None),
+        (r"\boxed{12}. Let us check", "math", "12"),
+        ("The answer is 12.<|im_end|>Next we", "math", "12"),
+        ("Paris", "text", None),
+        ("B", "choice", "B"),
+        ('{"a": {"b": 1}, "c', "json", None),
+        ('{"a": 1}\nThis object', "json", '{"a": 1}'),
+        (f"```python\n{FUNCTION}", "code", None),
+        (f"```python\n{FUNCTION}\n```\nBetter:\n```python\ndef add(a, b):\n    return a", "code", FUNCTION),
+    ],
+)
+def test_a_text_that_was_cut_off_has_only_a_closed_answer(text, task, answer):
+    assert shown(text, task, "", True) == answer
 
 
 def test_an_unknown_task_is_refused() -> None:
     with pytest.raises(ValueError, match="task must be one of"):
-        extract_answer("4", "auto")
+        extract_answer("4", "sums")
 
 
 @pytest.mark.parametrize(
@@ -123,17 +196,43 @@ def test_an_unknown_task_is_refused() -> None:
         r"\frac{1",
         "Ab ",
         "answer: ",
+        *(
+            "answer to ",
+            "</think>",
+            "\nQuestion:",
+            '{"a":',
+            ": [1] ",
+            "def f():\n",
+            "SELECT /*",
+            "~",
+            "*",
+            "'",
+        ),
+        *(
+            "1.000",
+            "1 ",
+            "万",
+            r"\text{",
+            "(",
+            "=",
+            "x=1\n",
+            r"\boxed{1}, ",
+            "\n\n ",
+            "var a",
+            "A) ",
+            "##",
+            "\t",
+        ),
     ],
 )
 def test_repetitive_text_is_read_in_linear_time(unit: str) -> None:
     run = unit * (30_000 // len(unit))
-    start = time.process_time()
-    for text in (run, f"\\boxed{{1{run}!}}", f"<answer>1{run}!"):
-        box_end(text)
-        detect_task([text])
-        for task in TASKS:
-            extract_answer(text, task)
-    assert time.process_time() - start < 1.5
+    for text in (run, f"\\boxed{{1{run}!}}", f"<answer>1{run}!", f"```sql\n{run}", f"Answer: {run}"):
+        start = time.process_time()
+        has_boxed_answer(text)
+        for task in ("auto", *TASKS):
+            extract_answer(text, task, "How many?")
+        assert time.process_time() - start < 1.5
 
 
 @quick
@@ -143,12 +242,12 @@ def test_repetitive_text_is_read_in_linear_time(unit: str) -> None:
     st.sampled_from(["f", ",f"]),
 )
 def test_a_number_keeps_its_exact_value(number: Decimal, frame: str, style: str) -> None:
-    assert number_value(extract_answer(frame % format(number, style), "math") or "") == Fraction(number)
+    assert extract_answer(frame % format(number, style), "math").value == Fraction(number)
 
 
 @quick
 @given(st.lists(st.sampled_from([r"\boxed{", "{", "}", r"\}", "\\", " ", "1"])).map("".join))
 def test_cutting_at_the_box_keeps_the_box(text: str) -> None:
-    if (end := box_end(text)) is not None:
-        assert text[end - 1] == "}"
-        assert box_end(text[:end]) == end
+    """The search bisects on this."""
+    found = [has_boxed_answer(text[:length]) for length in range(len(text) + 1)]
+    assert found == sorted(found)

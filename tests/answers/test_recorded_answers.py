@@ -7,7 +7,8 @@ from typing import Any
 import pytest
 
 from vllm_prism.answers.equality import same_answer
-from vllm_prism.answers.extraction import detect_task, extract_answer
+from vllm_prism.answers.extraction import extract_answer
+from vllm_prism.answers.values import read_value
 from vllm_prism.answers.voting import vote
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -21,6 +22,10 @@ def rows(name: str) -> list[dict[str, Any]]:
         return [json.loads(line) for line in lines]
 
 
+def is_right(text, truth):
+    return same_answer(extract_answer(text, "math"), read_value(truth))
+
+
 def llada_texts(row: dict[str, Any]) -> list[str]:
     """Longest run first, so that it wins ties, as in the reference counts."""
     samples = sorted(row["samples"], key=lambda sample: -sample["gen_length"])
@@ -28,17 +33,16 @@ def llada_texts(row: dict[str, Any]) -> list[str]:
 
 
 @pytest.mark.parametrize(
-    ("name", "samples_right", "votes_right"), [("gsm8k", 1377, 504), ("math500", 270, 104)]
+    ("name", "samples_right", "votes_right"), [("gsm8k", 1386, 504), ("math500", 271, 104)]
 )
 @pytest.mark.slow
 def test_llada_answers_reach_the_reference_counts(name: str, samples_right: int, votes_right: int) -> None:
     truths = [row["answer"].rpartition("####")[2] for row in rows(f"{name}_test")]
     num_samples = num_votes = 0
     for row in rows(f"llada_{name}_generations"):
-        result = vote(llada_texts(row), task="math")
-        right = {answer: same_answer(answer, truths[row["index"]]) for answer in set(result.answers)}
-        num_samples += sum(right[answer] for answer in result.answers)
-        num_votes += right[result.answer]
+        right = [is_right(text, truths[row["index"]]) for text in llada_texts(row)]
+        num_samples += sum(right)
+        num_votes += right[vote(llada_texts(row), prefix=row["question"]).index]
     print(f"{name}: {num_samples} samples and {num_votes} votes right")
     assert num_samples >= samples_right
     assert num_votes >= votes_right
@@ -46,7 +50,7 @@ def test_llada_answers_reach_the_reference_counts(name: str, samples_right: int,
 
 def test_grading_agrees_with_the_publishers_labels() -> None:
     agreed = [
-        same_answer(extract_answer(row[system]["solution"], "math"), row["ground_truth"].rpartition("A:")[2])
+        is_right(row[system]["solution"], row["ground_truth"].rpartition("A:")[2])
         == row[system]["is_correct"]
         for row in rows("gsm8k_model_solutions")
         for system in SYSTEMS
@@ -58,10 +62,10 @@ def test_grading_agrees_with_the_publishers_labels() -> None:
 def test_auto_recognises_recorded_maths() -> None:
     questions = [llada_texts(row) for row in rows("llada_gsm8k_generations")]
     questions += [[row[system]["solution"] for system in SYSTEMS] for row in rows("gsm8k_model_solutions")]
-    assert {detect_task(texts) for texts in questions} == {"math"}
+    assert {vote(texts).task for texts in questions} == {"math"}
 
 
 def test_humaneval_solutions_beat_a_broken_majority() -> None:
     for row in rows("humaneval"):
-        body = row["canonical_solution"]
+        body = row["canonical_solution"].rstrip()
         assert vote([body + "(", body + "(", body], prefix=row["prompt"]).index == 2, row["task_id"]

@@ -14,8 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_prism.answers import symbolic
-from vllm_prism.answers.equality import same_answer
+from vllm_prism.answers import equality, symbolic
+from vllm_prism.answers.extraction import TASKS, Reader
+from vllm_prism.answers.values import read_value
 from vllm_prism.answers.voting import METHODS, Ballots, vote
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -33,7 +34,11 @@ HOSTILE = {
 
 
 def needs_helper(texts, task):
-    return Ballots(texts, task, "").need_helper()
+    return Ballots(Reader(task, ""), texts, [None] * len(texts)).need_helper()
+
+
+def same_answer(first, second):
+    return equality.same_answer(read_value(first), read_value(second))
 
 
 def boxed(*answers: str) -> list[str]:
@@ -77,6 +82,14 @@ def test_spellings_of_a_number_pool_their_votes(task: str) -> None:
         (r"2 \times 10^{-7}", "0.0000002"),
         ("x = 5", "5"),
         ("1, -2", "-2, 1"),
+        ("60 miles per hour", "60 mph"),
+        ("12 square feet", r"12\text{ ft}^2"),
+        ("$18", "18 dollars a day"),
+        (r"90^\circ", "90 degrees"),
+        (r"2\sqrt{3}\text{ cm}", "sqrt(12)"),
+        ("July 20, 1969", "1969-07-20"),
+        ("3 p.m.", "15:00"),
+        ("Yes", "yes, it is"),
         (r"(0.5, \pi)", r"\left(\frac12, \pi\right)"),
     ],
 )
@@ -101,6 +114,17 @@ def test_equal_answers(first: str, second: str) -> None:
         ("(3, 4]", "(3, 4)"),
         ("x = 3", "y = 3"),
         ("1/0", "2/0"),
+        (r"(10^{-40}, 1)", r"(2 \times 10^{-40}, 1)"),
+        (r"\pi \times 10^{-40}", r"\pi \times 10^{-41}"),
+        (r"\sqrt{2}\text{ cm}", r"\sqrt{2}\text{ km}"),
+        ("5 apples", "5 oranges"),
+        ("5 m", "5 m^2"),
+        ("3-5", "4-6"),
+        ("CO2", "C2O"),
+        ("3 or 4", "3"),
+        ("more than 5", "5"),
+        ("Apollo 11", "Luna 11"),
+        ("J. Smith", "J. Jones"),
         ("", ""),
     ],
 )
@@ -142,7 +166,8 @@ def test_a_vote_without_answers_or_weight_still_ends() -> None:
 def test_auto_compares_every_part_of_an_answer() -> None:
     texts = [rf"(a) \boxed{{{a}}} (b) \boxed{{{b}}}" for a, b in [("1", "9"), ("0.5", "9"), ("1/2", "9.0")]]
     assert vote(texts).votes == {"0.5; 9": 2, "1; 9": 1}
-    assert vote(texts, task="math").votes == {"9": 3}
+    roots = [r"\boxed{2} and \boxed{3}", r"\boxed{1} and \boxed{3}", r"\boxed{3, 2}"]
+    assert vote(roots).groups == [[0, 2], [1]]
 
 
 def test_auto_takes_a_rare_second_box_as_a_correction() -> None:
@@ -153,7 +178,7 @@ def test_auto_takes_a_rare_second_box_as_a_correction() -> None:
 
 
 def test_short_text_pools_by_its_normal_form() -> None:
-    assert vote(["Lyon", "The answer is Paris.", "**paris**", "", "", ""]).votes == {"Paris.": 2, "Lyon": 1}
+    assert vote(["Lyon", "The answer is Paris.", "**paris**", "", "", ""]).votes == {"Paris": 2, "Lyon": 1}
     assert len(vote(["C", "C++", "C#", "-5", "5", ".5"], task="text").votes) == 6
 
 
@@ -253,10 +278,10 @@ def test_a_cold_vote_works_in_a_daemon_and_its_helper_dies_with_it() -> None:
     pooled, imported = json.loads(
         run_python("""
 import json, multiprocessing, os, sys
-from vllm_prism.answers import equality
+from vllm_prism.answers import equality, values
 
 def work():
-    pooled = equality.same_answer("x + 1", "1 + x")
+    pooled = equality.same_answer(*map(values.read_value, ("x + 1", "1 + x")))
     imported = [name for name in ("sympy", "math_verify", "torch", "vllm") if name in sys.modules]
     print(json.dumps([pooled, imported]), flush=True)
     os.kill(os.getpid(), 9)
@@ -274,7 +299,6 @@ def test_only_differing_expressions_need_the_helper() -> None:
     assert needs_helper(boxed("x + 1", "2"), "auto")
     assert not needs_helper(boxed("x + 1", "x+1", "even"), "auto")
     assert not needs_helper(boxed("1/2", "0.5", r"\frac{1}{3}"), "math")
-    assert not needs_helper(boxed("x + 1", "2"), "text")
 
 
 @pytest.mark.parametrize(
@@ -290,6 +314,9 @@ def test_only_differing_expressions_need_the_helper() -> None:
         ({"task": "maths"}, ValueError, "task must be one of"),
         ({"method": "mean"}, ValueError, "method must be one of"),
         ({"prefix": None}, TypeError, "prefix"),
+        ({"finish_reasons": ["stop"]}, ValueError, "each of the 2 texts"),
+        ({"answer_pattern": "("}, ValueError, "not a regular expression"),
+        ({"answer_pattern": "(?:a{9999}){9999}"}, ValueError, "repeats multiply"),
     ],
 )
 def test_bad_input_is_refused(arguments: dict[str, Any], error: type[Exception], message: str) -> None:
@@ -314,7 +341,7 @@ candidates = st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join) | st.
 @quick
 @given(
     st.lists(st.tuples(candidates, st.floats(0, 1)), min_size=1, max_size=5),
-    st.sampled_from(["auto", "math", "code", "text"]),
+    st.sampled_from(["auto", *TASKS]),
     st.sampled_from(METHODS),
 )
 def test_any_vote_is_consistent_and_plain(scored: list[tuple[str, float]], task: str, method: str) -> None:

@@ -10,22 +10,8 @@ from vllm_prism.decoding.stopping import StopChecker, StopParams
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_question_is_the_last_user_turn_and_prefill_starts_the_answer(family):
+def test_a_message_is_framed_as_the_chat_template_frames_it(family):
     tokenizer, vocabulary = load_vocabulary(family)
-    history = [
-        {"role": "system", "content": "Be brief."},
-        *user("One?"),
-        {"role": "assistant", "content": "1"},
-    ]
-
-    def split(messages, **options):
-        return vocabulary.split_prompt(tokenizer.apply_chat_template(messages, **options)["input_ids"])
-
-    assert split([*history, *user("Two\nlines?")], add_generation_prompt=True) == ("Two\nlines?", "")
-    assert split(
-        [*history, *user("Two?"), {"role": "assistant", "content": "It is"}], continue_final_message=True
-    ) == ("Two?", "It is")
-    assert vocabulary.split_prompt(tokenizer.encode("def f(x):\n")) == ("def f(x):\n", "")
     assert (
         vocabulary.chat_prompt("Hi")
         == tokenizer.apply_chat_template(user("Hi"), add_generation_prompt=True)["input_ids"]

@@ -20,6 +20,7 @@ from vllm_prism.demo.task import LIST_LENGTH, LIST_LENGTHS, Problem, draw_proble
 from vllm_prism.demo.train import __main__ as train
 from vllm_prism.demo.train.batches import MAX_TOKENS, Batcher
 from vllm_prism.demo.train.network import Network
+from vllm_prism.serving.conversation import Conversation
 
 CHECKPOINT = Path(vllm_prism.demo.__file__).parent / "checkpoint"
 GENERATION_CONFIG = json.loads((CHECKPOINT / "generation_config.json").read_text())
@@ -98,7 +99,7 @@ def test_the_chat_template_separates_turns(
     messages = [{"role": role, "content": content} for role, content in turns]
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert text == "".join(f"<|{role}|>{content}<|eot_id|>" for role, content in turns) + "<|assistant|>"
-    assert vocabulary.split_prompt(tokenizer.encode(text)) == ("d", "")
+    assert Conversation.from_prompt(tokenizer.encode(text), vocabulary).question == "d"
 
 
 def test_the_verifier_trains_on_the_prompt_that_a_search_builds(vocabulary: Vocabulary) -> None:

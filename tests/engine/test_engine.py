@@ -310,7 +310,7 @@ def test_short_request_is_not_stuck_behind_a_wide_search(engine):
 
 
 def test_vote_that_waits_on_the_maths_helper_holds_up_nothing(engine):
-    llm, may_vote, vote = engine("llada"), threading.Event(), Search._vote
+    llm, may_vote, vote = engine("llada"), threading.Event(), Search._count
 
     def held_vote(search, ballots):
         assert not ballots.need_helper() or may_vote.wait(60), "the vote held up the engine"
@@ -325,9 +325,9 @@ def test_vote_that_waits_on_the_maths_helper_holds_up_nothing(engine):
     with (
         mock.patch(
             "vllm_prism.search.search.Ballots",
-            lambda own, *rest: voting.Ballots(roots if len(own) == 3 else own, *rest),
+            lambda reader, own, cut: voting.Ballots(reader, roots if len(own) == 3 else own, cut),
         ),
-        mock.patch.object(Search, "_vote", held_vote),
+        mock.patch.object(Search, "_count", held_vote),
         mock.patch.object(RunningSearch, "_final_output", finishing),
     ):
         slow = {"initial_width": 3, "max_tokens": 1, "task": "math", "verifier": "random"}

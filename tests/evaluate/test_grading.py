@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 
 from vllm_prism.evaluate.data import read_problems
 from vllm_prism.evaluate.execution import Limits, runs_to_end
-from vllm_prism.evaluate.grading import Grader
+from vllm_prism.evaluate.grading import Attempt, Grader
 from vllm_prism.evaluate.metrics import accuracy_interval, paired_difference, verifier_quality
 from vllm_prism.evaluate.store import Log
 from vllm_prism.evaluate.tasks import TASKS, Problem
 
 PATIENT = Limits(seconds=120)
+RIGHT = "def double(x):\n    return 2 * x"
 DOUBLE = {
     "prompt": 'import operator\n\n\ndef double(x):\n    """Twice x."""\n',
     "entry_point": "double",
@@ -26,6 +27,7 @@ DOUBLE = {
 
 
 def grade(problems, replies, limits, tmp_path):
+    replies = [Attempt(*reply) for reply in replies]
     verdicts = Grader(problems, limits, Log(tmp_path / "grades.jsonl", {})).grade(replies)
     return [verdicts[reply] for reply in replies]
 
@@ -58,12 +60,35 @@ def test_maths_is_graded_by_value(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("reference", "reply", "is_cut_off", "is_right"),
+    [
+        (r"6.6\times10^{-34}", r"\boxed{9.1\times10^{-31}}", False, False),
+        ("5 km", r"\boxed{5 mm}", False, False),
+        ("5 km", r"\boxed{5}", False, True),
+        ("18", "The answer is 18. Check: 18 / 3 = 6.", False, True),
+        ("12", "We know that a box holds 12", True, False),
+        ("12", r"\boxed{12}. To check that", True, True),
+    ],
+)
+def test_grading_reads_a_reply_as_the_vote_does(reference, reply, is_cut_off, is_right, tmp_path):
+    assert grade([Problem("?", reference)], [(0, reply, is_cut_off)], None, tmp_path) == [is_right]
+
+
+@pytest.mark.parametrize(
     ("reply", "is_right"),
     [
         ("    return 2 * x\n", True),
         ("Here:\n```python\ndef double(x):\n    return operator.mul(x, 2)\n```\nDone.", True),
         ("from __future__ import annotations\ndef double(x: Number): return x + x", True),
         ("def double(x): return x + x\nif __name__ == '__main__':\n    input()", True),
+        (f"```python\nimport math\n```\nThen:\n```python\n{RIGHT.replace('2', 'math.floor(2)')}\n```", True),
+        ("```python\ndef two(): return 2\n```\n```python\ndef double(x): return two() * x\n```", True),
+        (f"You gave:\n```python\ndef double(x):\n    pass\n```\nDone:\n```python\n{RIGHT}\n```", True),
+        (f"```python\ndef double(x): return x +\n```\nOops:\n```python\n{RIGHT}\n```", True),
+        (f"```python\n{RIGHT}\n```\nBetter:\n```python\ndef double(x): return x\n```", False),
+        (f"Here it is:\n{RIGHT}\nThat's all.", True),
+        (f"```python\n{RIGHT}\nn = int(input())\nprint(double(n))\nassert double(1) == 3\n```", True),
+        ("    return 2 * x\n\nprint(double(int(input())))\n```\nIt doubles.", True),
         ("    return x * x\n", False),
         ("def double(x): return 0\nimport sys\nsys.exit(0)", False),
         ("def double(x): return 0\nimport os\nos._exit(0)", False),

@@ -14,6 +14,7 @@ from tests.helpers import GOLDEN, ask, complete, copy_checkpoint, logits_of, use
 from vllm_prism import PrismParams, demo
 from vllm_prism.decoding.rows import Row
 from vllm_prism.engine.forward_builder import ForwardBuilder, RowOptions
+from vllm_prism.serving.conversation import Conversation
 
 TOKENS = list(range(40, 60))
 SMALL = {"initial_width": 4, "final_width": 2, "max_tokens": 8, "seed": 0}
@@ -104,10 +105,8 @@ def test_a_template_with_no_assistant_turn_serves(engine, tmp_path, other_turns)
     llm = engine.__wrapped__(folder)
     output, found = ask(llm, "Why?", **SMALL)
     assert found.verifier_calls
-    assert llm.input_processor.prism_admission.model.vocabulary.split_prompt(output.prompt_token_ids) == (
-        "Why?",
-        "",
-    )
+    vocabulary = llm.input_processor.prism_admission.model.vocabulary
+    assert Conversation.from_prompt(output.prompt_token_ids, vocabulary).transcript() == "Why?"
 
 
 def test_dream_loads_the_same_with_remote_code_trusted(engine, tmp_path):

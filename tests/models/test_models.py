@@ -16,6 +16,7 @@ from tests.reference.network import Network
 from vllm_prism.decoding.vocabulary import Vocabulary
 from vllm_prism.models.decoder import DiffusionDecoder
 from vllm_prism.models.loading import checkpoint_names
+from vllm_prism.serving.conversation import Conversation
 
 GREEDY = {"sampler": "plain", "temperature": 0, "cache": "exact"}
 
@@ -174,7 +175,7 @@ def test_real_dream_tokenizer_loads_without_remote_code(published, shared):
     assert tokenizer.decode(tokenizer.encode(text)) == text
     rendered = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
     assert vocabulary.chat_prompt("Hi") == rendered["input_ids"]
-    assert vocabulary.split_prompt(rendered["input_ids"]) == ("Hi", "")
+    assert Conversation.from_prompt(rendered["input_ids"], vocabulary) == Conversation([("user", "Hi")])
 
 
 def test_sharded_dream_with_its_published_kind_of_tokenizer(engine, tmp_path):

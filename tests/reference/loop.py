@@ -17,7 +17,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from tests.reference.network import Network
-from vllm_prism.answers.extraction import box_end
+from vllm_prism.answers.boxes import has_boxed_answer
 from vllm_prism.decoding.seeds import derive, token_uniforms
 
 
@@ -232,8 +232,8 @@ class PlainLoop:
                 if token in (self.end_of_turn, self.tokenizer.eos_token_id)
             ]
             answer, is_finished = (answer[: ends[0]], True) if ends else (answer, is_finished)
-            if self.s.task == "math" and box_end(self.decode(answer)):
-                while box_end(self.decode(answer[:-1])):
+            if self.s.task == "math" and has_boxed_answer(self.decode(answer)):
+                while has_boxed_answer(self.decode(answer[:-1])):
                     answer.pop()
                 is_finished = True
         return self.decode(answer) if is_finished else None

@@ -7,6 +7,7 @@ import pytest
 
 from tests.helpers import FAMILIES, ask, every_page_is_free, user
 from vllm_prism import PrismParams, report
+from vllm_prism.answers.extraction import Reader
 from vllm_prism.answers.voting import Ballots
 from vllm_prism.config.settings import Settings
 from vllm_prism.demo import problems
@@ -70,7 +71,9 @@ def test_quorum_stops_on_believed_agreement_and_resumes_otherwise(demo_llm):
 )
 def test_when_the_rest_are_not_needed(texts, scores, unfinished, method, settled):
     settings = Settings(quorum=2, vote=method)
-    outcome = Ballots(texts, "math", "").count(scores, method, lambda own: has_quorum(own, scores, settings))
+    outcome = Ballots(Reader("math", ""), texts, [False] * len(texts)).count(
+        scores, method, lambda own: has_quorum(own, scores, settings)
+    )
     assert is_settled(outcome, scores, unfinished, settings) is settled
 
 

@@ -7,6 +7,7 @@ and the reply's `struct` format. The kernel enforces the limits, since it needs 
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import json
@@ -28,9 +29,14 @@ from sympy.parsing import sympy_parser
 
 _MEMORY_BYTES = 1 << 30
 _MAX_MAGNITUDE = 10_000
+# math-verify takes any difference below its precision for zero, however small the values themselves.
+_DIGITS = 400
 
 _LITERAL = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
-_LATEX_ONLY = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+_READING = math_verify.LatexExtractionConfig(boxed_match_priority=0)
+# Left to itself it drops units, and any letter that could be one.
+_WITH_UNITS = dataclasses.replace(_READING.normalization_config, units=False)
+_LATEX_ONLY = [dataclasses.replace(_READING, normalization_config=_WITH_UNITS)]
 
 # The parser learns its tables, and SymPy imports its modules, on first use. A child would forget both.
 _REHEARSAL = [
@@ -89,7 +95,10 @@ def _equal(first: str, second: str) -> bool:
     # Most pairs differ, which takes far longer to find out by simplifying.
     if None not in (one_value, other_value) and abs(one_value - other_value) > 1e-20 * (1 + abs(one_value)):
         return False
-    return all(math_verify.verify(*pair, timeout_seconds=None) for pair in ((one, other), (other, one)))
+    return all(
+        math_verify.verify(*pair, numeric_precision=_DIGITS, timeout_seconds=None)
+        for pair in ((one, other), (other, one))
+    )
 
 
 def _answer(expressions: list[str]) -> bool:

@@ -1,17 +1,13 @@
 """Pool the candidates whose answers are equal, and rank them."""
 
-import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from vllm_prism.answers.equality import Key, answer_keys, math_key, needs_algebra
-from vllm_prism.answers.extraction import (
-    TASKS,
-    boxed_parts,
-    detect_task,
-    extract_answer,
-)
+from vllm_prism.answers.answer import Answer
+from vllm_prism.answers.equality import Key, answer_keys, needs_algebra
+from vllm_prism.answers.extraction import Reader
 
 METHODS = ("majority", "weighted", "best")
 
@@ -28,6 +24,7 @@ class Vote:
         agreement: The winning group's share of all candidates, or of all weight; 0 if it has no answer.
         ranking: Every candidate's index, best first.
         groups: The candidates behind each entry of `votes`.
+        task: What the candidates were read as. In "prose", the best score wins whatever the method.
         notes: Where the count fell short, in words.
     """
 
@@ -38,6 +35,7 @@ class Vote:
     agreement: float
     ranking: list[int]
     groups: list[list[int]]
+    task: str
     notes: list[str]
 
 
@@ -48,77 +46,107 @@ def vote(
     *,
     method: str = "majority",
     prefix: str = "",
+    answer_pattern: str | None = None,
+    finish_reasons: Iterable[str] | None = None,
 ) -> Vote:
     """Choose among candidate answers to one question. Safe to call from any thread.
 
     Args:
         texts: The candidates.
         scores: One per candidate, higher is better; all equal if left out. They break ties.
-        task: "math", "code", "text", or "auto" to tell from the candidates.
+        task: "math", "choice", "json", "code", "text", or "auto" to tell from the candidates.
         method: The group with the most members ("majority"), the largest sum of scores ("weighted")
             or the highest score ("best") wins.
-        prefix: Code that the candidates continue, such as a function's signature.
+        prefix: The question, or code that the candidates continue, such as a function's signature.
+        answer_pattern: A regular expression whose last match, or its first group, is the answer.
+        finish_reasons: One per candidate. One that is "length" has only an answer that it marked.
     """
     texts = _checked_texts(texts)
     checked_scores = _checked_scores(scores, len(texts), method)
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, not {type(prefix).__name__}")
-    return Ballots(texts, task, prefix).count(checked_scores, method)
+    if not isinstance(answer_pattern, str | None):
+        raise TypeError(f"answer_pattern must be a string, not {type(answer_pattern).__name__}")
+    reader = Reader(task, prefix, answer_pattern)
+    return Ballots(reader, texts, _are_cut_off(finish_reasons, len(texts))).count(checked_scores, method)
 
 
 class Ballots:
     """The answers that some texts give. Unlike `vote`, this takes its arguments on trust."""
 
-    def __init__(self, texts: Sequence[str], task: str, prefix: str) -> None:
-        self._task, self._parts = _read(texts, task, prefix)
-        self._prefix = prefix
+    def __init__(self, reader: Reader, texts: Sequence[str], are_cut_off: Sequence[bool | None]) -> None:
+        self._replies = list(map(reader.reply, texts, are_cut_off))
+        self._task, answers = reader.read(self._replies)
+        self._answers = {index: answer for index, answer in enumerate(answers) if answer}
+        self._notes = []
+        if reader.pattern and reader.pattern.has_timed_out:
+            self._notes.append("answer_pattern took too long, so some candidates were read without it")
 
     def need_helper(self) -> bool:
         """Whether a count would wait for the process that compares expressions with math-verify."""
-        answers = {part for own in self._parts for part in own}
-        return self._task == "math" and needs_algebra(set(map(math_key, answers)))
+        return needs_algebra(list(self._answers.values()))
 
     def count(
         self, scores: Sequence[float], method: str, has_quorum: Callable[[list[int]], bool] = bool
     ) -> Vote:
         """Groups of candidates for which `has_quorum` holds rank above all the others."""
-        parts = self._parts
-        answers = ["; ".join(own) or None for own in parts]
-        keys, miss = answer_keys([part for own in parts for part in own], self._task, self._prefix)
+        found, miss = answer_keys(list(self._answers.values()))
+        keys = dict(zip(self._answers, found, strict=True))
+        shown = _shown(self._answers, keys)
+        is_stub = [reply.is_stub for reply in self._replies]
 
-        groups: dict[tuple[Key, ...], list[int]] = {}
-        group_of: dict[str | None, tuple[Key, ...]] = {}
-        for index in sorted(range(len(parts)), key=lambda index: -scores[index]):
-            key = group_of.setdefault(answers[index], tuple(keys[part] for part in parts[index]))
-            groups.setdefault(key, []).append(index)
-        unanswered = groups.pop((), [])
+        groups: dict[str | None, list[int]] = {}
+        names: dict[Key, str] = {}
+        for index in sorted(range(len(scores)), key=lambda index: (-scores[index], is_stub[index])):
+            name = names.setdefault(keys[index], shown[index]) if index in keys else None
+            groups.setdefault(name, []).append(index)
+        unanswered = groups.pop(None, [])
 
         def weight(members: Sequence[int]) -> float:
             return math.fsum(scores[index] for index in members) if method == "weighted" else len(members)
 
-        def place(key: tuple[Key, ...]) -> tuple[bool, bool, float]:
-            members = groups[key]
-            return (
-                key[0].kind == "broken",
-                not has_quorum(members),
-                0 if method == "best" else -weight(members),
-            )
+        def place(members: list[int]) -> tuple[float, ...]:
+            best = members[0]
+            if self._task == "prose":
+                return -scores[best], is_stub[best], not self._replies[best].stated, -len(members)
+            is_broken = self._answers[best].kind == "broken code"
+            return is_broken, not has_quorum(members), 0 if method == "best" else -weight(members)
 
         # The groups already stand in order of their best members, and the sort is stable.
-        ranked = [groups[key] for key in sorted(groups, key=place)]
+        ranked = sorted(groups.values(), key=place)
         ranking = [index for members in (*ranked, unanswered) for index in members]
         winners = ranked[0] if ranked else []
         total = weight(ranking)
+        notes = [f"some answers were compared as text and not by value, since {miss}"] if miss else []
         return Vote(
             index=ranking[0],
-            answer=answers[ranking[0]],
-            answers=answers,
-            votes={str(answers[members[0]]): weight(members) for members in ranked},
-            agreement=weight(winners) / total if total else len(winners) / len(parts),
+            answer=shown.get(ranking[0]),
+            answers=[shown.get(index) for index in range(len(scores))],
+            votes={shown[members[0]]: weight(members) for members in ranked},
+            agreement=weight(winners) / total if total else len(winners) / len(scores),
             ranking=ranking,
             groups=ranked,
-            notes=[f"some answers were compared as text and not by value, since {miss}"] if miss else [],
+            task=self._task,
+            notes=self._notes + notes,
         )
+
+
+def _shown(answers: dict[int, Answer], keys: dict[int, Key]) -> dict[int, str]:
+    """Each answer's text, with its unit only where that is all that tells two apart."""
+    num_units = Counter(value for value, _ in set(keys.values()))
+    return {
+        index: answer.text_with_unit if num_units[keys[index][0]] > 1 else answer.text
+        for index, answer in answers.items()
+    }
+
+
+def _are_cut_off(finish_reasons: Iterable[str] | None, num_texts: int) -> Sequence[bool | None]:
+    if finish_reasons is None:
+        return [None] * num_texts
+    reasons = [] if isinstance(finish_reasons, str) else list(finish_reasons)
+    if len(reasons) != num_texts or not all(isinstance(reason, str) for reason in reasons):
+        raise ValueError(f"finish_reasons must be a list with a string for each of the {num_texts} texts")
+    return [reason == "length" for reason in reasons]
 
 
 def _checked_texts(texts: Iterable[str]) -> list[str]:
@@ -149,22 +177,3 @@ def _checked_scores(scores: Iterable[float] | None, num_texts: int, method: str)
     if method == "weighted" and (min(values) < 0 or math.isinf(sum(values))):
         raise ValueError('scores must not be negative, and must have a finite sum, for method="weighted"')
     return values
-
-
-def _read(texts: Sequence[str], task: str, prefix: str) -> tuple[str, list[list[str]]]:
-    """The task, and the parts of each candidate's answer: usually one, and none if it has no answer."""
-    if task not in ("auto", *TASKS):
-        raise ValueError(f"task must be one of auto, {', '.join(TASKS)}, not {task!r}")
-    parts: list[list[str]] = [[] for _ in texts]
-    if task == "auto":
-        task = detect_task(texts, prefix)
-        if task == "math" and any(text.count("\\boxed") > 1 for text in texts):
-            # Different boxes in one candidate are a correction; in most of them, parts of the question.
-            boxed = [boxed_parts(text) for text in texts]
-            if 2 * sum(len(set(own)) > 1 for own in boxed) > sum(map(bool, boxed)):
-                parts = boxed
-    extract = functools.cache(extract_answer)
-    for text, own in zip(texts, parts, strict=True):
-        if not own and (answer := extract(text, task)):
-            own.append(answer)
-    return task, parts

@@ -22,6 +22,11 @@ def dropped_cache(cache: str) -> str:
     return f'cache="{cache}" {_ADJUSTMENTS["cache"]}, so the search ran with cache="exact"'
 
 
+def shortened_conversation(num_left_out: int, num_turns: int) -> str:
+    num_seen = num_turns - num_left_out
+    return f"the conversation is too long for the verifier, which saw {num_seen} of its {num_turns} turns"
+
+
 def was_repeatable(notes: Iterable[str]) -> bool:
     return any(note.startswith(_REPEATABLE) for note in notes)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from vllm_prism.answers.pattern import compile_pattern
 from vllm_prism.config.verifier_prompts import DEFAULT_PROMPTS
 
 MAX_WIDTH = 256
@@ -98,8 +99,10 @@ class Settings(_Options):
     """Which tokens are in the `remask_pool`: those committed at the highest entropy, those committed at the
     lowest top probability, or all of them."""
 
-    task: Literal["auto", "math", "code", "text"] = "auto"
-    """How answers are found and compared. `math` also ends a reply at its first box."""
+    task: Literal["auto", "math", "choice", "json", "code", "text"] = "auto"
+    """How answers are found and compared. `math` also ends a reply at its first boxed answer."""
+    answer_pattern: str | None = None
+    """A regular expression whose last match, or its first group, is the answer."""
     verifier: Literal["self", "external", "confidence", "random"] = "self"
     """What scores a trajectory: the model itself, the operator's `--prism-verifier-model`, the
     geometric mean of its tokens' probabilities (no extra forward), or chance."""
@@ -110,7 +113,7 @@ class Settings(_Options):
     verifier_readout: Literal["mask", "last"] = "mask"
     """Where the model's Yes or No is read: at a mask after the verifier's prompt, or at its last token."""
     question: Annotated[str, Field(max_length=MAX_QUESTION_CHARACTERS)] | None = None
-    """The text for `{question}` in that prompt. Defaults to the last user turn, or a whole raw prompt."""
+    """The text for `{question}` in that prompt. Defaults to the conversation, or a whole raw prompt."""
     vote: Literal["majority", "weighted", "best"] = "majority"
     """The answer with the most candidates wins, or the largest sum of scores, or the best score."""
 
@@ -144,6 +147,13 @@ class Settings(_Options):
         if window[0] > window[1]:
             raise ValueError("the smaller share comes first")
         return window
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _pattern_compiles(cls, pattern: str | None) -> str | None:
+        if pattern is not None:
+            compile_pattern(pattern)
+        return pattern
 
     @field_validator("verifier_prompt")
     @classmethod

@@ -13,6 +13,13 @@ DEFAULT_PROMPTS = {
         "Check this reply.", "Question", "Reply", "Does the reply answer the question correctly?"
     ),
     "math": _template("Check this solution.", "Problem", "Solution", "Is its final answer correct?"),
+    "choice": _template("Check this reply.", "Question", "Reply", "Does the reply pick the correct option?"),
+    "json": _template(
+        "Check this JSON.",
+        "Request",
+        "Reply",
+        "Is the JSON in the form asked for, and is every value correct?",
+    ),
     "code": _template(
         "Review this code.", "Task", "Code", "Would the code run and do all that the task asks?"
     ),

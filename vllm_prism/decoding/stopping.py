@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from vllm_prism.answers.extraction import box_end
+from vllm_prism.answers.boxes import has_boxed_answer
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.vocabulary import Vocabulary
 
@@ -44,7 +44,8 @@ class StopChecker:
         self._end_ids = set(stops.stop_token_ids)
         if not stops.ignore_eos:
             self._end_ids.update(vocabulary.end_ids)
-        self._ends_at_box = settings.task == "math" and not stops.ignore_eos and box_end(prefill) is None
+        is_boxed = settings.task == "math" and settings.answer_pattern is None
+        self._ends_at_box = is_boxed and not stops.ignore_eos and not has_boxed_answer(prefill)
         # Decoding is slow, so it waits for a token that could complete a stop string or a box.
         self._last_characters = {string[-1] for string in stops.stop}
         if self._ends_at_box:
@@ -99,7 +100,7 @@ class StopChecker:
         text = self._decode(answer)
         if any(string in text for string in self._stops.stop):
             return "string"
-        return "box" if self._ends_at_box and box_end(self._prefill + text) is not None else None
+        return "box" if self._ends_at_box and has_boxed_answer(self._prefill + text) else None
 
     def _decode(self, answer: array) -> str:
         return self._vocabulary.decode(answer, self._stops.skip_special_tokens)

@@ -1,16 +1,15 @@
 """A model's text side: its control tokens, its chat markup, and text to ids and back."""
 
+import copy
 import functools
 import json
+import re
 from collections.abc import Iterable, Sequence
-from os.path import commonprefix
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-# Stand-ins for message text, rendered through the chat template to learn its markup.
-_FIRST, _REPLY, _SECOND = "\ue000", "\ue001", "\ue002"
+from vllm_prism.decoding.chat_markup import learn_markup
 
 
 class Vocabulary:
@@ -22,6 +21,7 @@ class Vocabulary:
         end_ids: The tokens that end a reply; the first is the one that ends a chat turn.
 
     Attributes:
+        markup: Of the chat template.
         opening_ids: The chat markup before a user's message, up to its last control token.
         lead_in: The rest of that markup. The tokenizer would encode it together with the message.
         reply_header_ids: The markup from a user's message to the start of the reply.
@@ -31,29 +31,22 @@ class Vocabulary:
         self.mask_id = mask_id
         self.end_ids = tuple(end_ids)
         spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        self._markup = Tokenizer.from_str(json.dumps(spec))
+        self._tokenizer = tokenizer
+        self._controls = [token["content"] for token in spec["added_tokens"]]
+        special = [re.escape(token["content"]) for token in spec["added_tokens"] if token["special"]]
+        self._special = re.compile("|".join(special))
+        self._with_controls = Tokenizer.from_str(json.dumps(spec))
         # With no added tokens, the spelling of a control token encodes as ordinary text.
         self._plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))
         self._spelling = functools.cache(lambda token: self.decode([token], skip_special_tokens=False))
         self.yes_ids = self._single_tokens("Yes")
         self.no_ids = self._single_tokens("No")
         self.has_yes_and_no = bool(self.yes_ids and self.no_ids)
-
-        opening = self._user_header = self._reply_header = ""
-        if tokenizer.chat_template:
-            opening, message, self._reply_header = _render(tokenizer, [_FIRST]).partition(_FIRST)
-            if not message or _FIRST in self._reply_header:
-                raise ValueError("The tokenizer's chat template must show a user's message once.")
-            # What stands just before both a first and a later user message.
-            later = _between_turns(tokenizer) or opening
-            self._user_header = commonprefix([opening[::-1], later[::-1]])[::-1]  # noqa: RUF071
-        controls = [token["content"] for token in spec["added_tokens"] if token["content"] in opening]
-        cut = max((opening.rindex(control) + len(control) for control in controls), default=0)
-        self.opening_ids, self.lead_in = self._encode_markup(opening[:cut]), opening[cut:]
-        self.reply_header_ids = self._encode_markup(self._reply_header)
+        self._learn_markup(None)
+        self.with_template = functools.lru_cache(maxsize=8)(self._with_template)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self._markup.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self._with_controls.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def spell(self, ids: Iterable[int]) -> str:
         """Each token's own text, joined: quicker than `decode`, but it breaks split characters."""
@@ -61,7 +54,7 @@ class Vocabulary:
 
     def banned_ids(self, num_logits: int) -> list[int]:
         """The mask, and the rows of an output head that have no token."""
-        known = set(self._markup.get_vocab().values()) - {self.mask_id}
+        known = set(self._with_controls.get_vocab().values()) - {self.mask_id}
         return [token for token in range(num_logits) if token not in known]
 
     def encode(self, text: str) -> list[int]:
@@ -75,18 +68,26 @@ class Vocabulary:
 
     def lacks_chat_markup(self, text: str) -> bool:
         """Whether the model has a chat template that `text` has not been through."""
-        return self._user_header not in text
+        return self.markup.user_header not in text
 
-    def split_prompt(self, ids: Sequence[int]) -> tuple[str, str]:
-        """The last user turn and the assistant's prefill; a raw prompt is all question."""
-        text = self.decode(ids, skip_special_tokens=False)
-        if not self._user_header or self._user_header not in text:
-            return self.decode(ids), ""
-        question, _, replies = text.rpartition(self._user_header)[2].partition(self._reply_header)
-        return question, replies.rpartition(self._reply_header)[2]
+    def without_controls(self, text: str) -> str:
+        return self._special.sub("", text)
+
+    def _with_template(self, template: str) -> "Vocabulary":
+        """The same tokens under another chat template."""
+        other = copy.copy(self)
+        other._learn_markup(template)
+        return other
+
+    def _learn_markup(self, template: str | None) -> None:
+        self.markup = opening, _, reply_header = learn_markup(self._tokenizer, template)
+        ends = (opening.rindex(control) + len(control) for control in self._controls if control in opening)
+        cut = max(ends, default=0)
+        self.opening_ids, self.lead_in = self._encode_markup(opening[:cut]), opening[cut:]
+        self.reply_header_ids = self._encode_markup(reply_header)
 
     def _encode_markup(self, text: str) -> list[int]:
-        return self._markup.encode(text, add_special_tokens=False).ids
+        return self._with_controls.encode(text, add_special_tokens=False).ids
 
     def _single_tokens(self, word: str) -> tuple[int, ...]:
         spellings = [space + form for form in (word, word.lower(), word.upper()) for space in ("", " ")]
@@ -94,19 +95,3 @@ class Vocabulary:
         single = {ids[0] for ids in encodings if len(ids) == 1}
         # An unknown-word token is a single token too, but spells neither word.
         return tuple(sorted(i for i in single if self.decode([i]).strip().lower() == word.lower()))
-
-
-def _render(tokenizer: Any, turns: Iterable[str]) -> str:
-    roles = ("user", "assistant")
-    messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
-    # A verifier answers at once, so a template that offers a thinking turn is told to leave it out.
-    options = {"add_generation_prompt": True, "enable_thinking": False}
-    return tokenizer.apply_chat_template(messages, tokenize=False, **options)
-
-
-def _between_turns(tokenizer: Any) -> str:
-    """The markup from a reply to the next message; empty if the template is for one turn alone."""
-    try:
-        return _render(tokenizer, [_FIRST, _REPLY, _SECOND]).partition(_REPLY)[2].partition(_SECOND)[0]
-    except TemplateError:
-        return ""

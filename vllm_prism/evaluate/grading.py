@@ -4,16 +4,27 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
+from vllm_prism.answers.answer import Answer
 from vllm_prism.answers.equality import same_answer
 from vllm_prism.answers.extraction import extract_answer
+from vllm_prism.answers.values import read_value
 from vllm_prism.evaluate.execution import Limits, runs_to_end
 from vllm_prism.evaluate.progress import tracked
 from vllm_prism.evaluate.store import Log
 from vllm_prism.evaluate.tasks import Problem
 
-# A problem's index, and some text written for it.
-Reply = tuple[int, str]
+# Raise it when a saved verdict could now come out otherwise. Older ones are then worked out again.
+_RULES = 2
+
+
+class Attempt(NamedTuple):
+    """A text that was written for the problem with this index."""
+
+    problem: int
+    text: str
+    is_cut_off: bool = False
 
 
 class Grader:
@@ -27,41 +38,47 @@ class Grader:
         self._problems = problems
         self._limits = limits
         self._log = log
-        self._stamp = vars(limits) if limits else None
+        self._stamp = {"limits": vars(limits) if limits else None, "rules": _RULES}
         self._verdicts: dict[tuple[int, str], bool] = {
             (entry["problem"], entry["answer"]): entry["correct"]
             for entry in log.read()
-            # Without `timed_by`, the limit was on wall time, which a right answer can miss on a busy machine.
-            if entry["limits"] == self._stamp and (entry["correct"] or "timed_by" in entry)
+            if all(entry.get(name) == value for name, value in self._stamp.items())
         }
 
-    def grade(self, replies: Iterable[Reply]) -> dict[Reply, bool]:
-        kind = "code" if self._limits else "math"
-        answers = {(index, text): (index, extract_answer(text, kind) or "") for index, text in set(replies)}
-        new = sorted(set(answers.values()) - self._verdicts.keys())
+    def grade(self, attempts: Iterable[Attempt]) -> dict[Attempt, bool]:
+        keys: dict[Attempt, tuple[int, str]] = {}
+        answers: dict[tuple[int, str], Answer | None] = {}
+        for attempt in set(attempts):
+            answer = self._extract(attempt)
+            keys[attempt] = attempt.problem, answer.text_with_unit if answer else ""
+            answers[keys[attempt]] = answer
+        new = sorted(answers.keys() - self._verdicts.keys())
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if self._limits else 1)
         try:
-            verdicts = zip(new, pool.map(self._is_right, new), strict=True)
-            for (index, answer), correct in tracked(verdicts, len(new), "grading"):
-                self._verdicts[index, answer] = bool(correct)
+            verdicts = pool.map(lambda key: self._is_right(self._problems[key[0]], answers[key]), new)
+            for (index, text), correct in tracked(zip(new, verdicts, strict=True), len(new), "grading"):
+                self._verdicts[index, text] = bool(correct)
                 if correct is None:
                     print(
-                        f"Problem {index + 1}: {answer[:60]!a} could not be compared by value with the "
+                        f"Problem {index + 1}: {text[:60]!a} could not be compared by value with the "
                         "reference. It counts as wrong, and the next run tries again.",
                         file=sys.stderr,
                     )
                 else:
-                    verdict = {"problem": index, "answer": answer, "correct": correct}
-                    self._log.append(verdict | {"limits": self._stamp, "timed_by": "processor"})
+                    self._log.append({"problem": index, "answer": text, "correct": correct} | self._stamp)
         finally:
             pool.shutdown(cancel_futures=True)
-        return {reply: self._verdicts[answer] for reply, answer in answers.items()}
+        return {attempt: self._verdicts[key] for attempt, key in keys.items()}
 
-    def _is_right(self, attempt: tuple[int, str]) -> bool | None:
-        index, answer = attempt
-        problem = self._problems[index]
+    def _extract(self, attempt: Attempt) -> Answer | None:
         if self._limits is None:
-            return same_answer(answer, problem.answer)
-        is_body = answer[:1].isspace()
-        sources = [f"{problem.opening}\n{answer}"] if is_body else [problem.opening, answer]
-        return bool(answer) and runs_to_end([*sources, problem.tests], self._limits)
+            return extract_answer(attempt.text, "math", is_cut_off=attempt.is_cut_off)
+        # Whether code that was cut off is whole, its tests will tell.
+        return extract_answer(attempt.text, "code", self._problems[attempt.problem].opening)
+
+    def _is_right(self, problem: Problem, answer: Answer | None) -> bool | None:
+        if self._limits is None:
+            return same_answer(answer, read_value(problem.answer or ""))
+        if not answer or answer.kind != "code":
+            return False
+        return runs_to_end([problem.opening, answer.text, problem.tests], self._limits)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_prism.evaluate.grading import Grader, Reply
+from vllm_prism.evaluate.grading import Attempt, Grader
 from vllm_prism.evaluate.methods import DEFAULT_METHODS, Method
 from vllm_prism.evaluate.metrics import accuracy_interval, paired_difference, verifier_quality
 from vllm_prism.evaluate.paper import paper_figures
@@ -20,7 +20,10 @@ def summarise(task: str, method: Method, records: Sequence[Record], grader: Grad
     reports = [record["report"] for record in records]
     # A lone trajectory is never put to a verifier.
     scored = _scored_replies(records) if reports[0]["settings"]["initial_width"] > 1 else {}
-    winners = [(record["problem"], record["text"]) for record in records]
+    winners = [
+        Attempt(record["problem"], record["text"], _is_cut_off(report["candidates"][report["winner"]]))
+        for record, report in zip(records, reports, strict=True)
+    ]
     verdicts = grader.grade([*winners, *(reply for stage in scored.values() for reply, _ in stage)])
     right = [verdicts[reply] for reply in winners]
 
@@ -56,16 +59,22 @@ def with_differences(rows: Sequence[dict[str, Any]], baseline: str) -> list[dict
     return compared
 
 
-def _scored_replies(records: Sequence[Record]) -> dict[str, list[tuple[Reply, float]]]:
+def _scored_replies(records: Sequence[Record]) -> dict[str, list[tuple[Attempt, float]]]:
     """What the verifier scored at each prune, and at the end."""
-    prunes: dict[str, list[tuple[Reply, float]]] = defaultdict(list)
+    prunes: dict[str, list[tuple[Attempt, float]]] = defaultdict(list)
     final = []
     for record in records:
         index, report = record["problem"], record["report"]
         for number, scores in enumerate(filter(None, (step["scores"] for step in report["trace"])), 1):
-            prunes[f"prune {number}"] += [((index, entry["text"]), entry["score"]) for entry in scores]
-        final += [((index, entry["text"]), entry["score"]) for entry in report["candidates"]]
+            prunes[f"prune {number}"] += [(Attempt(index, own["text"]), own["score"]) for own in scores]
+        final += [
+            (Attempt(index, own["text"], _is_cut_off(own)), own["score"]) for own in report["candidates"]
+        ]
     return {**prunes, "final": final}
+
+
+def _is_cut_off(candidate: Record) -> bool:
+    return candidate["finish_reason"] == "length"
 
 
 def _steps(reports: Sequence[Record]) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
-from vllm_prism.answers.extraction import number_value, tidy_math
+from vllm_prism.answers.values import read_value
 
 
 def _python(source: str) -> str:
@@ -69,10 +69,10 @@ class _Gsm8k(DatasetRecord):
     @field_validator("answer")
     @classmethod
     def _final_number(cls, solution: str) -> str:
-        number = tidy_math(solution.rpartition("####")[2])
-        if number_value(number) is None:
+        number = read_value(solution.rpartition("####")[2])
+        if not number or number.kind != "number":
             raise ValueError("it must be a number, or end with #### and a number")
-        return number
+        return number.text
 
     def problem(self) -> Problem:
         return Problem(self.question.strip() + _ASK_FOR_BOX, self.answer)

@@ -59,7 +59,7 @@ def is_settled(vote: Vote, scores: Sequence[float], num_unfinished: int, setting
         return False
     # A candidate adds at most 1 to a count, or to a sum of scores.
     lead, runner_up = [*vote.votes.values(), 0][:2]
-    return settings.vote != "best" and lead - runner_up > num_unfinished
+    return settings.vote != "best" and vote.task != "prose" and lead - runner_up > num_unfinished
 
 
 def _num_accepted(members: Sequence[int], scores: Sequence[float], settings: Settings) -> int:

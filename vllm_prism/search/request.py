@@ -7,7 +7,7 @@ from vllm_prism.verifiers.prompt import VerifierPrompt
 
 
 class SearchRequest(BaseModel, frozen=True):
-    """`question` is the prompt's last user turn, and `prefill` the start that it gives the reply."""
+    """`question` is the last user turn, and `prefill` the start that it gives the reply."""
 
     settings: Settings
     notes: list[str]

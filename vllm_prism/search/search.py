@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vllm_prism.answers.extraction import Reader
 from vllm_prism.answers.voting import Ballots, Vote
 from vllm_prism.decoding import seeds
 from vllm_prism.decoding.canvas import Canvas
@@ -45,6 +46,7 @@ class Search:
         self._stops = StopChecker(model.vocabulary, settings, stops, request.prefill)
         self._denoiser = Denoiser(settings, self.canvas, self._stops)
         self._verifier = verifier_for(settings)(model, request.verifier_prompt)
+        self._reader = Reader(settings.task, request.question, settings.answer_pattern)
         self._trace = Trace(model.vocabulary, self.canvas.answer_start) if settings.trace else None
 
         blank = DecodeState(prompt, self.canvas, model.vocabulary.mask_id)
@@ -82,17 +84,13 @@ class Search:
         paused, group = Paused(self._settings.quorum), self._unfinished
         while True:
             yield from self._refine(group, step, paused)
-            ballots = self._ballots()
-            if not self._unfinished or self._is_settled(ballots):
+            vote = yield from self._vote()
+            if not self._unfinished or is_settled(vote, self._scores, self.width, self._settings):
                 break
             step, group = paused.resume()
         self._num_pruned += len(self._unfinished)
         self._unfinished = []
 
-        if ballots.need_helper():
-            vote = yield lambda: self._vote(ballots)
-        else:
-            vote = self._vote(ballots)
         winner = self._finished[vote.index]
         return Outcome(self._report(vote), winner.trajectory.state.settled.tolist(), winner.end)
 
@@ -159,17 +157,21 @@ class Search:
             answers[state] = self._stops.text(answer, end), end
         return [Hypothesis(trajectory, *answers[trajectory.state]) for trajectory in trajectories]
 
+    def _vote(self) -> Rounds[Vote]:
+        """A user's pattern, and algebra, can take longer than a step should wait."""
+        if self._reader.pattern:
+            return (yield lambda: self._count(self._ballots()))
+        ballots = self._ballots()
+        if ballots.need_helper():
+            return (yield lambda: self._count(ballots))
+        return self._count(ballots)
+
     def _ballots(self) -> Ballots:
         texts = [self._request.prefill + hypothesis.text for hypothesis in self._finished]
-        return Ballots(texts, self._settings.task, self._request.question)
+        are_cut_off = [hypothesis.end.cause == "length" for hypothesis in self._finished]
+        return Ballots(self._reader, texts, are_cut_off)
 
-    def _is_settled(self, ballots: Ballots) -> bool:
-        # Comparing expressions takes another process, so until the final vote they count as disagreement.
-        if ballots.need_helper():
-            return False
-        return is_settled(self._vote(ballots), self._scores, self.width, self._settings)
-
-    def _vote(self, ballots: Ballots) -> Vote:
+    def _count(self, ballots: Ballots) -> Vote:
         scores, settings = self._scores, self._settings
         return ballots.count(scores, settings.vote, lambda members: has_quorum(members, scores, settings))
 

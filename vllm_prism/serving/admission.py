@@ -1,16 +1,20 @@
 """Turns a request into the settings of a search, or refuses it, before it costs any compute."""
 
+import functools
 import random
+from bisect import bisect_left
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
+from jinja2 import TemplateError
 from vllm import SamplingParams
 from vllm.config import VllmConfig
 
 from vllm_prism.config.inheritance import Level, resolve
-from vllm_prism.config.notes import dropped_cache, lowered_max_tokens
+from vllm_prism.config.notes import dropped_cache, lowered_max_tokens, shortened_conversation
 from vllm_prism.config.settings import (
     MAX_QUESTION_CHARACTERS,
     SAMPLING_FIELDS,
@@ -19,10 +23,12 @@ from vllm_prism.config.settings import (
     checked_level,
 )
 from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.engine.core.page_tables import worst_case_pages
 from vllm_prism.engine.deployment import describe_model, operator_options, read_levels
 from vllm_prism.engine.transport import pack_request
 from vllm_prism.search.request import SearchRequest
+from vllm_prism.serving.conversation import Conversation
 from vllm_prism.serving.keys import settings_in_extra_args
 from vllm_prism.serving.params import PrismParams
 from vllm_prism.serving.refusals import check_unicode, is_neutral
@@ -115,18 +121,32 @@ class Admission:
         check_unicode("stop", "".join(resolved.stop or ()))
         return resolved
 
-    def admit(self, params: ResolvedParams, prompt: Sequence[int]) -> None:
-        """Fit the settings to the prompt, and pack them into `params`, which is vLLM's copy for it."""
+    def admit(
+        self,
+        params: ResolvedParams,
+        prompt: Sequence[int],
+        conversation: Conversation | None,
+        chat_template: str | None,
+    ) -> None:
+        """Fit the settings to the prompt, and pack them into `params`, which is vLLM's copy for it.
+
+        Args:
+            conversation: That which the prompt was rendered from, if it was.
+            chat_template: The engine's, if that is not the model's own.
+        """
         if params.resolution is None:
             return
         (settings, notes, stated, inherited), params.resolution = params.resolution, None
-        vocabulary = self.model.vocabulary
-        question, prefill = vocabulary.split_prompt(prompt)
-        notes = [*notes, *self._check_masks(prompt, prefill)]
-        asked = question if settings.question is None else settings.question
-        verifier_prompt = verifier_for(settings).prompt(settings, self.model, asked, prefill)
-
-        room = self._room(settings, len(prompt), verifier_prompt)
+        conversation = conversation or self._read(prompt, chat_template)
+        notes = [*notes, *conversation.notes, *self._check_masks(prompt, conversation.prefill)]
+        room = self._room(settings, len(prompt))
+        verifier_prompt, num_left_out = self._verifier_prompt(
+            settings, conversation, min(room, settings.max_tokens)
+        )
+        if num_left_out:
+            notes.append(shortened_conversation(num_left_out, len(conversation.turns)))
+        if verifier_prompt:
+            room = min(room, verifier_prompt.max_answer_tokens)
         if settings.max_tokens > room:
             if "max_tokens" in stated or room < 1:
                 raise self._too_long(settings, len(prompt), room, is_verified=verifier_prompt is not None)
@@ -140,9 +160,6 @@ class Admission:
             notes.append(dropped_cache(settings.cache))
             settings = settings.model_copy(update={"cache": "exact"})
 
-        if vocabulary.lacks_chat_markup(vocabulary.decode(prompt, skip_special_tokens=False)):
-            notes.append("the prompt did not go through the chat template, which an Instruct model needs")
-
         # vLLM's metrics and traces report these.
         params.max_tokens, params.temperature, params.top_p = (
             settings.max_tokens,
@@ -152,8 +169,8 @@ class Admission:
         request = SearchRequest(
             settings=settings,
             notes=notes,
-            question=question,
-            prefill=prefill,
+            question=conversation.question,
+            prefill=conversation.prefill,
             verifier_prompt=verifier_prompt,
         )
         pack_request(request, params)
@@ -192,13 +209,49 @@ class Admission:
             )
         return [f"the prompt's mask tokens ({mask}) were read, not filled"]
 
-    def _room(self, settings: Settings, prompt_length: int, verifier_prompt: VerifierPrompt | None) -> int:
-        """The largest `max_tokens` with which the canvas, and the verifier's prompt, fit the context."""
+    def _read(self, prompt: Sequence[int], chat_template: str | None) -> Conversation:
+        try:
+            vocabulary = self._under(chat_template).vocabulary
+        except SettingError:  # This prompt may have no use for the template.
+            chat_template, vocabulary = None, self.model.vocabulary
+        return replace(Conversation.from_prompt(prompt, vocabulary), chat_template=chat_template)
+
+    def _under(self, chat_template: str | None) -> ModelInfo:
+        if chat_template is None:
+            return self.model
+        try:
+            return replace(self.model, vocabulary=self.model.vocabulary.with_template(chat_template))
+        except (ValueError, TemplateError) as error:
+            raise SettingError("chat_template", f"it can't frame a verifier's question: {error}") from None
+
+    def _verifier_prompt(
+        self, settings: Settings, conversation: Conversation, num_answer_tokens: int
+    ) -> tuple[VerifierPrompt | None, int]:
+        """With as many turns as leave room for the answer. Returns how many were left out, too."""
+        if settings.initial_width == 1:
+            return None, 0
+        verifier, model = verifier_for(settings), self._under(conversation.chat_template)
+
+        @functools.cache
+        def prompt(num_left_out: int) -> VerifierPrompt | None:
+            asked = conversation.transcript(num_left_out) if settings.question is None else settings.question
+            return verifier.prompt(settings, model, asked, conversation.prefill)
+
+        def fits(num_left_out: int) -> bool:
+            own = prompt(num_left_out)
+            return own is None or own.max_answer_tokens >= num_answer_tokens
+
+        if settings.question is not None or fits(0):
+            return prompt(0), 0
+        num_left_out = bisect_left(range(conversation.num_earlier), True, key=fits)
+        return prompt(num_left_out), num_left_out
+
+    def _room(self, settings: Settings, prompt_length: int) -> int:
+        """The largest `max_tokens` with which the canvas fits the context."""
         length = self.model.max_length
         if block := self.model.conventions.attention_block(settings.block_length):
             length -= length % block
-        room = length - prompt_length
-        return min(room, verifier_prompt.max_answer_tokens) if verifier_prompt else room
+        return length - prompt_length
 
     def _too_long(self, settings: Settings, prompt_length: int, room: int, is_verified: bool) -> SettingError:
         verified = ", with the verifier's prompt," if is_verified else ""

@@ -1,0 +1,51 @@
+"""What a chat template puts around messages."""
+
+from collections.abc import Iterable
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+# Stand-ins for message text, rendered through the chat template to learn its markup.
+_FIRST, _REPLY, _SECOND = "\ue000", "\ue001", "\ue002"
+
+
+class ChatMarkup(NamedTuple):
+    """All empty for a model that has no chat template.
+
+    Attributes:
+        opening: All that precedes a lone user's message, with any system prompt that the template adds.
+        user_header: What stands just before both a first and a later user's message.
+        reply_header: What stands between a user's message and the reply.
+    """
+
+    opening: str = ""
+    user_header: str = ""
+    reply_header: str = ""
+
+
+def learn_markup(tokenizer: Any, template: str | None) -> ChatMarkup:
+    """Of `template`, or else of the tokenizer's own."""
+    if not (template or tokenizer.chat_template):
+        return ChatMarkup()
+
+    def render(turns: Iterable[str]) -> str:
+        roles = ("user", "assistant")
+        messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
+        # A verifier answers at once, so a template that offers a thinking turn is told to leave it out.
+        options = {"add_generation_prompt": True, "enable_thinking": False}
+        return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
+
+    opening, message, reply_header = render([_FIRST]).partition(_FIRST)
+    if not message or _FIRST in reply_header:
+        raise ValueError("The tokenizer's chat template must show a user's message once.")
+    try:
+        later = render([_FIRST, _REPLY, _SECOND]).partition(_REPLY)[2].partition(_SECOND)[0]
+    except TemplateError:  # The template is for one turn alone.
+        later = ""
+    # By tokens, since two control tokens may end in the same characters.
+    backwards = [
+        tokenizer.encode(text, add_special_tokens=False)[::-1] for text in (opening, later or opening)
+    ]
+    header_ids = commonprefix(backwards)[::-1]  # noqa: RUF071
+    return ChatMarkup(opening, tokenizer.decode(header_ids, clean_up_tokenization_spaces=False), reply_header)

@@ -1,0 +1,95 @@
+"""What a prompt asks, as a verifier is told it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vllm_prism.decoding.vocabulary import Vocabulary
+
+_INSTRUCTING = ("system", "developer")
+
+
+class Turn(NamedTuple):
+    role: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """The turns before a reply.
+
+    Attributes:
+        prefill: The start that the prompt gives the reply.
+        chat_template: The one that made the prompt, if that is not the model's own.
+        notes: For the report.
+    """
+
+    turns: list[Turn]
+    prefill: str = ""
+    chat_template: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_messages(
+        cls, messages: Sequence[Mapping[str, Any]], continues_last: bool, chat_template: str | None
+    ) -> "Conversation":
+        turns = [Turn(message["role"], _text(message.get("content"))) for message in messages]
+        has_prefill = continues_last and turns and turns[-1].role == "assistant"
+        prefill = turns.pop().text if has_prefill else ""
+        return cls(turns, prefill, chat_template)
+
+    @classmethod
+    def from_prompt(cls, prompt: Sequence[int], vocabulary: Vocabulary) -> "Conversation":
+        """Found by the chat template's markup. A prompt with none is all question."""
+        markup = vocabulary.markup
+        text = vocabulary.decode(prompt, skip_special_tokens=False)
+        if not markup.user_header or markup.user_header not in text:
+            note = "the prompt did not go through the chat template, which an Instruct model needs"
+            return cls(
+                [Turn("user", vocabulary.without_controls(text))], notes=[note] if markup.user_header else []
+            )
+        preamble, *exchanges = text.split(markup.user_header)
+        turns = []
+        # The system prompt that a template adds by itself says nothing of this request.
+        if preamble + markup.user_header != markup.opening:
+            instructions = vocabulary.without_controls(preamble).strip()
+            turns.append(Turn("system", re.sub(r"(?i)\A(?:<role>)?system(?:</role>)?\s*", "", instructions)))
+        for exchange in exchanges:
+            question, _, replies = exchange.partition(markup.reply_header or "\0")
+            turns.append(Turn("user", vocabulary.without_controls(question)))
+            turns.append(Turn("assistant", vocabulary.without_controls(replies)))
+        prefill = replies.rpartition(markup.reply_header or "\0")[2]
+        return cls([turn for turn in turns[:-1] if turn.text or turn.role == "user"], prefill)
+
+    @property
+    def question(self) -> str:
+        """The last user turn."""
+        return self.turns[self._last_question].text if self.turns else ""
+
+    @property
+    def num_earlier(self) -> int:
+        """How many turns `transcript` can leave out."""
+        return max(0, len(self.turns) - 1)
+
+    def transcript(self, num_left_out: int = 0) -> str:
+        """The oldest turns are left out first, and a system prompt last. The question always stays."""
+        last = self._last_question
+        by_need = sorted(
+            range(len(self.turns)), key=lambda index: (index == last, self.turns[index].role in _INSTRUCTING)
+        )
+        kept = [self.turns[index] for index in sorted(by_need[num_left_out:])]
+        if len(kept) == 1:
+            return kept[0].text
+        return "\n\n".join(f"{turn.role.capitalize()}: {turn.text}" for turn in kept)
+
+    @property
+    def _last_question(self) -> int:
+        users = (index for index, turn in enumerate(self.turns) if turn.role == "user")
+        return max(users, default=len(self.turns) - 1)
+
+
+def _text(content: str | list[Mapping[str, Any]] | None) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.get("text", "") for part in content)
+    return content or ""
