@@ -44,7 +44,7 @@ _CORRECTION = re.compile(r"\b(?:fix|correct|instead|wrong|fails|actually|better|
 def looks_like_code(outside: str, blocks: Sequence[Block]) -> bool:
     if any(block.code.strip() and _FAMILY.get(block.language) != "output" for block in blocks):
         return True
-    return _family_of(outside) != ""
+    return _family_of(_unindented(outside)) != ""
 
 
 def open_code(question: str) -> str:
@@ -67,7 +67,7 @@ def code_answer(text: str, opening: str) -> Answer | None:
     blocks = [block for block in blocks if block.code.strip()]
     if blocks and (answer := _fenced(blocks)):
         return answer
-    return _unfenced(outside)
+    return _unfenced(_unindented(outside))
 
 
 def _continued(opening: str, body: str) -> Answer | None:
@@ -109,6 +109,12 @@ def _is_quoted(block: Block) -> bool:
     """Whether it is shown only for comparison."""
     lead_in = block.lead_in[-100:]
     return bool(_QUOTED.search(lead_in)) and not re.search(r"\b(?:fixed|corrected|new)\b", lead_in, re.I)
+
+
+def _unindented(text: str) -> str:
+    """Markdown's other kind of block, set off by four spaces, at the margin."""
+    is_indented = re.search(r"\n\n {4}(?:def|import|from|class) ", text) and not DEFINITION.search(text)
+    return re.sub(r"(?m)^ {4}", "", text) if is_indented else text
 
 
 def _unfenced(text: str) -> Answer | None:

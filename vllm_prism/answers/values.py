@@ -31,11 +31,12 @@ _HEDGE = re.compile(
     r"|etwa|environ|≈|\\approx|约)[ ,]*+)++",
     re.IGNORECASE,
 )
-_VARIABLE = re.compile(r"[A-Za-z](?:_\{?\w++\}?)?|\\[a-z]++")
+_VARIABLE = re.compile(r"[A-Za-z](?:_\{?\w++\}?|\([^()]*+\))?|\\[a-z]++")
 _HAS_VARIABLE = re.compile(r"(?<![\\a-zA-Z])(?!x \d)[a-zA-Z]{1,2}(?![a-zA-Z])|, |[<>]|\\[lgn]eq?\b")
 # After a value, these start a remark on it. Anything else makes it part of a larger answer.
 _REMARK = re.compile(
-    r"\Z|。| ?\[\d++\]|(?:[,;:]? ?\(=?|[,;:.] ?| [-—] |—| )(?=[^()]{0,30}?[^\W\d_]{2})(?![\d\\(+*/=^<>-])"
+    r"\Z|。| ?\[\d++\]"
+    r"|(?:[,;:]? ?\(|(?:[,;:.] ?| [-—] |—| )(?![\d\\(+*/=^<>-]))(?=[^()]{0,30}?[^\W\d_]{2})"
 )
 _MORE = re.compile(
     r",? (?:and|or|to|by|over|times|plus|minus|out of) (?:[-$]?\d|\\|a half|more|less|fewer)|,? [-$]?\d"
