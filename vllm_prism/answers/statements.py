@@ -10,7 +10,7 @@ from vllm_prism.answers.answer import Answer
 from vllm_prism.answers.boxes import Box, find_boxes, is_placeholder
 from vllm_prism.answers.notation import as_words, normal_text, tidy
 from vllm_prism.answers.numbers import find_quantities, in_english_digits, writes_decimal_commas
-from vllm_prism.answers.values import amounts, as_number, read_value
+from vllm_prism.answers.values import amounts, as_number, match_verdict, read_value
 
 _MAX_STATEMENT_LENGTH = 400
 _MAX_STATEMENTS = 8
@@ -112,13 +112,11 @@ def bare_answer(text: str) -> Answer | None:
     """A reply that is only a value, or that opens with a choice, or with yes or no."""
     text = text.strip()
     first, *others = sentences(text[:_MAX_STATEMENT_LENGTH]) or [""]
-    answer = read_value(first)
-    if not answer or answer.kind == "truth":
-        return answer
-    if answer.kind == "choice":
+    if verdict := match_verdict(as_words(tidy(first))):
         # A reply may go through the options in turn.
-        return None if re.search(r"\n\W{0,3}[A-Ja-j][.):] ", text) else answer
-    if others or len(text) > _MAX_STATEMENT_LENGTH:
+        return None if verdict.kind == "choice" and re.search(r"\n\W{0,3}[A-Ja-j][.):] ", text) else verdict
+    answer = None if others or len(text) > _MAX_STATEMENT_LENGTH else read_value(first)
+    if not answer:
         return None
     if answer.kind == "text":
         return answer if _is_short(text) and not text.endswith(":") else None

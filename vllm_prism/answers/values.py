@@ -58,10 +58,8 @@ def read_value(statement: str, has_decimal_commas: bool = False) -> Answer | Non
     """The answer that a statement starts with, less any remark on it. None if it is blank."""
     tidied = tidy(statement)
     words = as_words(tidied)
-    if answer := match_choice(words):
+    if answer := match_verdict(words):
         return answer
-    if truth := _TRUTH.match(words):
-        return Answer(re.split(r"\W", words)[0], "truth", truth["yes"] is not None)
     if (time := match_time(words)) and _ends_value(words, time[1]):
         return Answer(words[: time[1]], "time", time[0])
 
@@ -69,8 +67,15 @@ def read_value(statement: str, has_decimal_commas: bool = False) -> Answer | Non
     words = in_english_digits(with_opening_digits(as_words(result)), has_decimal_commas)
     if (quantity := match_quantity(words)) and _ends_value(words, quantity.end):
         shown = f"{variable} = {quantity.spelling}" if variable else quantity.spelling
-        return Answer(shown, "number", quantity.value, quantity.unit, variable)
+        return Answer(shown, "number", quantity.value, quantity.unit, "" if "(" in variable else variable)
     return _expression(f"{variable} = {result}" if variable else result) or _in_words(as_words(tidied))
+
+
+def match_verdict(words: str) -> Answer | None:
+    """The choice, or the yes or no, that tidied text starts with."""
+    if truth := _TRUTH.match(words):
+        return Answer(re.split(r"\W", words)[0], "truth", truth["yes"] is not None)
+    return match_choice(words)
 
 
 def as_text(text: str) -> Answer | None:
