@@ -10,9 +10,12 @@ from tests.helpers import DEVICE
 from tests.reference.kernels import STAND_IN_KERNELS, attention_error, padded_attention, write_stand_in
 from vllm_prism.engine.attention.kernel_attention import flash_kernels, triton_kernels
 from vllm_prism.engine.attention.torch_attention import TorchAttention
+from vllm_prism.engine.cpu.attention import NumbaAttention
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 with_each_mask = pytest.mark.parametrize("attention_block", [0, 32, 12, 1])
+needs_avx512_bf16 = pytest.mark.skipif(not NumbaAttention.is_supported(), reason="needs AVX-512 BF16")
+numba_error = functools.partial(attention_error, NumbaAttention, torch.device("cpu"), torch.bfloat16)
 
 
 @with_each_mask
@@ -31,6 +34,32 @@ def test_torch_attention_takes_long_rows_in_parts(attention_block):
 def test_large_scores_keep_their_precision_in_bfloat16():
     # Rounded as they are, scores of 100 are off by a quarter, and the result by more than 0.2.
     assert attention_error(TorchAttention, DEVICE, torch.bfloat16, spread=50) < TOLERANCES[torch.bfloat16]
+
+
+@needs_avx512_bf16
+@with_each_mask
+@pytest.mark.parametrize("heads", [(4, 4, 32), (7, 1, 16), (4, 2, 80)], ids=str)
+@pytest.mark.parametrize("num_threads", [1, 3])
+def test_numba_attention_equals_dense(num_threads, heads, attention_block):
+    with mock.patch("torch.get_num_threads", return_value=num_threads):
+        assert numba_error(attention_block, heads) < TOLERANCES[torch.bfloat16]
+
+
+@needs_avx512_bf16
+def test_numba_attention_takes_large_scores_and_passes_nan_on():
+    assert numba_error(spread=50) < TOLERANCES[torch.bfloat16]
+
+    def with_a_nan_key(memory, layout):
+        attention = NumbaAttention(memory, layout)
+
+        def attend(layer, query, key, value, output):
+            key[0, 0, 0] = torch.nan
+            attention(layer, query, key, value, output.zero_())
+            assert output[0, 0].isnan().all() and not output[-1].isnan().any()
+
+        return attend
+
+    attention_error(with_a_nan_key, torch.device("cpu"), torch.bfloat16)
 
 
 @with_each_mask

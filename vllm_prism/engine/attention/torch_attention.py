@@ -1,6 +1,7 @@
-"""Attention over pages in plain torch: what a CPU runs, and what a GPU's kernels are checked against."""
+"""Attention over pages in plain torch: what most CPUs run, and what a GPU's kernels are checked against."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple, Protocol
 
@@ -15,6 +16,9 @@ _GROUP_ELEMENTS = 1 << 21
 _MAX_SCORES = 1 << 24
 # Below this, bfloat16 rounds a score by at most 1/64.
 _FINE_SCORES = 8
+
+# Takes a layer's memory, the queries and the output.
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 
 
 class Attention(Protocol):
@@ -52,14 +56,12 @@ class TorchAttention:
         self._device = memory.pool.device
         table, slots = memory.locate(layout)
         self._slots = torch.from_numpy(slots).to(self._device)
-        _, _, num_heads, _ = memory.keys[0].shape
-        key_slots = (table[:, :, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).reshape(len(table), 1, -1)
-        self._key_indexes = 2 * num_heads * key_slots + 2 * np.arange(num_heads)[:, None]
+        self._key_slots = (table[:, :, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).reshape(len(table), -1)
         self._key_lengths = layout.key_lengths
-        self._groups = list(self._find_groups(layout.query_lengths, layout.visible))
+        self._attend_all = self._plan(layout.query_lengths, layout.visible)
         self._reads = torch.from_numpy(layout.reads).to(self._device)
         visible_to_reads = None if layout.visible is None else layout.visible[layout.reads]
-        self._read_groups = list(self._find_groups(layout.read_counts, visible_to_reads))
+        self._attend_reads = self._plan(layout.read_counts, visible_to_reads)
 
     def __call__(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
@@ -69,22 +71,26 @@ class TorchAttention:
         by_slot = memory.flatten(0, 1).view(torch.complex128)
         by_slot.index_copy_(0, self._slots, torch.cat([key, value], 2).view(torch.complex128))
         if layer < self._memory.num_layers - 1:
-            _attend_by_group(self._groups, memory, query, output)
+            self._attend_all(memory, query, output)
             return
         query = query.index_select(0, self._reads)
-        _attend_by_group(self._read_groups, memory, query, attended := torch.empty_like(query))
+        self._attend_reads(memory, query, attended := torch.empty_like(query))
         output.index_copy_(0, self._reads, attended)
+
+    def _plan(self, query_lengths: np.ndarray, visible: np.ndarray | None) -> Attend:
+        return functools.partial(_attend_by_group, list(self._find_groups(query_lengths, visible)))
 
     def _find_groups(self, query_lengths: np.ndarray, visible: np.ndarray | None) -> Iterator[_Group]:
         _, _, num_heads, head_size = self._memory.keys[0].shape
         shapes = zip(query_lengths.tolist(), self._key_lengths.tolist(), strict=True)
+        key_indexes = 2 * num_heads * self._key_slots[:, None] + 2 * np.arange(num_heads)[:, None]
         row = token = 0
         for (num_queries, num_keys), alike in groupby(shapes):
             end = row + len(list(alike))
             size = max(1, _GROUP_ELEMENTS // (num_heads * num_keys * (2 * head_size + num_queries)))
             while num_rows := min(size, end - row):
                 tokens = slice(token, token + num_rows * num_queries)
-                indexes = torch.from_numpy(self._key_indexes[row : row + num_rows, :, :num_keys].ravel())
+                indexes = torch.from_numpy(key_indexes[row : row + num_rows, :, :num_keys].ravel())
                 is_hidden = None
                 if visible is not None and visible[tokens].min() < num_keys:
                     limits = torch.from_numpy(visible[tokens]).to(self._device)

@@ -1,4 +1,4 @@
-"""The two ways of running a forward: in torch alone, or on a GPU's kernels and CUDA graphs."""
+"""The two ways of running a forward: in torch, or on a GPU's kernels and CUDA graphs."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -62,7 +62,7 @@ class TorchPath(ExecutionPath):
         memory.copy(layout.copies)
         # Some of vLLM's layers would compile themselves.
         with torch.compiler.set_stance("default" if self._is_compiled else "force_eager"):
-            with self._context(TorchAttention(memory, layout), len(tokens)):
+            with self._context(_attention_for(memory)(memory, layout), len(tokens)):
                 attended, residual = self._model(tokens, positions)
             return self._tail(attended, residual, reads)
 
@@ -123,6 +123,16 @@ class KernelPath(ExecutionPath):
         with self._context(attention, shape.num_tokens, cudagraph_runtime_mode=graph.mode):
             attended, residual = self._graphs.trunk(tokens, positions)
         return attended, residual, reads
+
+
+def _attention_for(memory: PageMemory) -> type[TorchAttention]:
+    if memory.pool.is_cpu and memory.pool.dtype == torch.bfloat16:
+        # numba is slow to import.
+        from vllm_prism.engine.cpu.attention import NumbaAttention
+
+        if NumbaAttention.is_supported():
+            return NumbaAttention
+    return TorchAttention
 
 
 def _pad(array: np.ndarray, length: int) -> np.ndarray:
