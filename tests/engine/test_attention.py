@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from tests.helpers import DEVICE
-from tests.reference.kernels import STAND_IN_KERNELS, attention_error, padded_attention, write_stand_in
+from tests.reference.kernels import (
+    STAND_IN_KERNELS,
+    attend_stand_in,
+    attention_error,
+    padded_attention,
+    write_stand_in,
+)
 from vllm_prism.engine.attention.kernel_attention import flash_kernels, triton_kernels
 from vllm_prism.engine.attention.torch_attention import TorchAttention
 from vllm_prism.engine.cpu.attention import NumbaAttention
@@ -79,6 +85,35 @@ def test_tritons_kernel_equals_dense(monkeypatch, dtype, attention_block, heads)
     kernels = triton_kernels() if DEVICE.type == "cuda" else triton_kernels()._replace(write=write_stand_in)
     build = functools.partial(padded_attention, kernels)
     assert attention_error(build, DEVICE, dtype, attention_block, heads) < TOLERANCES[dtype]
+
+
+@pytest.mark.triton
+def test_triton_is_launched_as_vllm_would_launch_it():
+    from vllm.v1.attention.ops import triton_unified_attention as vllms
+
+    from vllm_prism.engine.attention import triton_attention as ours
+
+    attend, kernel = ours.TritonAttention(), mock.MagicMock()
+
+    def check(**arguments):
+        attend(**arguments)
+        vllms.unified_attention(**arguments, **ours._UNUSED)
+        grids, launches = kernel.__getitem__.call_args_list, kernel.__getitem__.return_value.call_args_list
+        assert grids[-2] == grids[-1]
+        ours_got, vllms_got = (
+            {name: id(own) if torch.is_tensor(own) else own for name, own in launch.kwargs.items()}
+            for launch in launches[-2:]
+        )
+        assert ours_got == vllms_got
+        attend_stand_in(**arguments)
+
+    build = functools.partial(padded_attention, STAND_IN_KERNELS._replace(attend=check))
+    with (
+        mock.patch.object(ours, "kernel_unified_attention", kernel),
+        mock.patch.object(vllms, "kernel_unified_attention", kernel),
+    ):
+        for heads in (4, 2, 32), (8, 2, 16):
+            attention_error(build, DEVICE, torch.float32, heads=heads)
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")

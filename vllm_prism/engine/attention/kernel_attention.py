@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -53,18 +53,10 @@ def flash_kernels(version: int) -> AttentionKernels:
 
 def triton_kernels() -> AttentionKernels:
     from vllm._custom_ops import reshape_and_cache_flash
-    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
-    unused: dict[str, Any] = {
-        "window_size": (-1, -1),
-        "softcap": 0,
-        "q_descale": None,
-        "k_descale": None,
-        "v_descale": None,
-    }
-    return AttentionKernels(
-        "TRITON_ATTN", reshape_and_cache_flash, functools.partial(unified_attention, **unused)
-    )
+    from vllm_prism.engine.attention.triton_attention import TritonAttention
+
+    return AttentionKernels("TRITON_ATTN", reshape_and_cache_flash, TritonAttention())
 
 
 class Sequences(NamedTuple):
