@@ -162,3 +162,30 @@ def test_a_pattern_that_backtracks_without_end_is_given_up():
 )
 def test_code_is_compared_in_its_own_language(language, first, same, other):
     assert vote([f"```{language}\n{code}\n```" for code in (other, first, same)]).groups == [[1, 2], [0]]
+
+
+def test_of_those_that_agree_a_finished_one_is_returned():
+    texts = [r"\boxed{4}. To check this, we", r"\boxed{4}"]
+    assert vote(texts, [0.9, 0.8], finish_reasons=["length", "stop"]).index == 1
+
+
+@pytest.mark.parametrize(
+    ("question", "texts", "votes"),
+    [
+        ("Who? (A) Monet (B) Klee (C) Dix", ["A:", "(A) Monet (B) Klee (C) Dix", "It was Klee."], {"B": 1}),
+        (
+            "What is the capital?",
+            ["The capital is Bern. It is old.", "The capital is Bern, on the Aare."],
+            {"Bern": 2},
+        ),
+        ("", ['{"a": 1,}', '{"a": 1,}', '{"a": 2}'], {'{"a": 2}': 1}),
+        ("", ["```sql\nDELETE FROM t\n```\nNow:\n```sql\nSELECT * FROM t\n```"], {"DELETE FROM t": 1}),
+        (
+            "",
+            [f"```js\nconst f = () => 1;\nconsole.log(f({n}));\n```" for n in "12"],
+            {"const f = () => 1;": 2},
+        ),
+    ],
+)
+def test_habits_of_a_small_model(question, texts, votes):
+    assert vote(texts, prefix=question).votes == votes

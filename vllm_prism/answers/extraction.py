@@ -1,6 +1,6 @@
 """The task that some candidates answer, and each one's answer."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from vllm_prism.answers.answer import Answer
@@ -42,7 +42,9 @@ class Reader:
         voters = [reply for reply in replies if not (is_stated and reply.trails_off)]
         task = self._task
         if task in ("auto", "text"):
-            look = _commonest_look(voters)
+            look = _commonest_look(voters, self._question)
+            if look == "prose" and self._question.options and any(reply.look == "choice" for reply in voters):
+                look = "choice"
             task = look if task == "auto" else "text" if look in _OF_VALUES else "prose"
 
         answers = {reply: reply.answer(task) for reply in set(voters)}
@@ -77,18 +79,22 @@ def extract_answer(text: str, task: str, question: str = "", is_cut_off: bool | 
     return reader.read([reader.reply(text, is_cut_off)])[1][0]
 
 
-def _commonest_look(replies: Sequence[Reply]) -> str:
-    looks = Counter(reply.look for reply in replies)
+def _commonest_look(replies: Sequence[Reply], question: Question) -> str:
+    looks: dict[str | None, float] = defaultdict(float)
+    for reply in replies:
+        looks[reply.look] += 0.5 if reply.is_cut_off else 1
+    if looks["json"] and "JSON" in question.text:
+        looks["json"] += 1
     num_values = sum(looks[look] for look in _OF_VALUES)
     commonest_value = max(_OF_VALUES, key=looks.__getitem__)
-    counts: dict[str, float] = {
-        "code": looks["code"],
+    counts = {
         "json": looks["json"],
+        "code": looks["code"],
         "prose": looks["prose"],
         commonest_value: num_values,
     }
     # In a tie with prose, it takes more than a short reply or a closing number to make a task.
     if any(reply.stated for reply in replies):
-        counts[commonest_value] += 0.5
+        counts[commonest_value] += 0.25
     task = max(counts, key=counts.__getitem__)
     return task if counts[task] else "prose"

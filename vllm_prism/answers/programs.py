@@ -36,7 +36,8 @@ _SQL_ENDS = re.compile(r";[ \t]*+$|\n[ \t]*+\n(?![A-Z]{2})", re.MULTILINE)
 _BRACES = re.compile(
     r"^(?:function|const|let|var|fn|func|public|static|int|void|#include)\b.*[{;>]\r?$", re.M
 )
-_DEFINES = re.compile(r"\b(?:function|class|fn|func|fun|def|return|select)\b|=>", re.IGNORECASE)
+_EXAMPLE = re.compile(r"^console\.log\(.*\)[^(\n]*+$", re.MULTILINE)
+_DEFINES = re.compile(r"\b(?:function|class|fn|func|fun|def|return|select|delete|update)\b|=>", re.IGNORECASE)
 _QUOTED = re.compile(r"\b(?:original|buggy|before|old|incorrect)\b[^.\n]*+\s*+\Z", re.IGNORECASE)
 _CORRECTION = re.compile(r"\b(?:fix|correct|instead|wrong|fails|actually|better|updated|revised)", re.I)
 
@@ -97,7 +98,8 @@ def _fenced(blocks: list[Block]) -> Answer | None:
             index for index, block in enumerate(own) if not index or _CORRECTION.search(block.lead_in)
         )
         own = [block for block in own[corrected:] if _DEFINES.search(block.code)] or own[corrected:]
-    sources = [textwrap.dedent(block.code) for block in own]
+    # A second query shows the first one's effect.
+    sources = [textwrap.dedent(block.code) for block in (own[:1] if family == "sql" else own)]
     if family == "python":
         return python_answer(sources) or _broken(sources[-1])
     if not family and (answer := python_answer(sources)) and not is_only_expressions(answer):
@@ -137,6 +139,8 @@ def _family_of(code: str) -> str:
 
 
 def _by_tokens(code: str, family: str) -> Answer | None:
+    if family == "braces" and _DEFINES.search(definitions := _EXAMPLE.sub("", code)):
+        code = definitions
     code = code.strip("\r\n").rstrip()
     if family not in _TOKENS:
         # Where the language is unknown, its layout may matter.

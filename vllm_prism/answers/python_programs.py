@@ -29,7 +29,7 @@ class _Statement(NamedTuple):
     """A top-level statement.
 
     Attributes:
-        shape: Its syntax tree, flattened, without docstrings.
+        shape: Its syntax tree, flattened, without docstrings and annotations.
         reads: The names that it reads; for a definition, less those that it binds inside.
         binds: The names that it assigns.
     """
@@ -195,10 +195,12 @@ def _flatten(root: ast.stmt) -> tuple[list[object], set[str], set[str]]:
         elif isinstance(node, ast.arg):
             shape.append(node.arg)
             binds.add(node.arg)
-            reads.update(name.id for name in ast.walk(node) if isinstance(name, ast.Name))
+            reads.update(_names(node))
         elif isinstance(node, ast.AST):
             shape.append(type(node))
-            pending += [getattr(node, field, None) for field in node._fields]
+            pending += [getattr(node, field, None) for field in node._fields if field != "returns"]
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.returns:
+                reads.update(_names(node.returns))
             if isinstance(node, ast.alias):
                 binds.add(node.asname or node.name.partition(".")[0])
             elif isinstance(node, ast.Global):
@@ -210,3 +212,7 @@ def _flatten(root: ast.stmt) -> tuple[list[object], set[str], set[str]]:
         else:
             shape.append(node)
     return shape, reads | shared, binds - shared
+
+
+def _names(annotation: ast.AST) -> list[str]:
+    return [node.id for node in ast.walk(annotation) if isinstance(node, ast.Name)]

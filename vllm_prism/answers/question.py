@@ -37,9 +37,13 @@ class Question:
         return {"it", "the", *normal_text(self._ends).split()} if self.text else set()
 
     @cached_property
+    def wants_name(self) -> bool:
+        return re.match(r"(?i)\s*+(?:what|which|who|where)\b[^?\n]*+\?\s*+\Z", self._ends) is not None
+
+    @cached_property
     def wants_year(self) -> bool:
         return _WANTS_YEAR.search(self._ends.lower()) is not None
 
     @cached_property
     def wants_number(self) -> bool:
-        return self.wants_year or _WANTS_NUMBER.search(self._ends.lower()) is not None
+        return _WANTS_NUMBER.search(self._ends.lower()) is not None

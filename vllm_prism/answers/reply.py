@@ -21,6 +21,7 @@ _CONCLUDES = re.compile(
     r"\b(?:answer|result|total|therefore|thus|hence|equals|ergebnis|résultat|resultado)\b|^\W*so\b|所以|因此|合計|总共",
     re.IGNORECASE,
 )
+_OPENS_OBJECT = re.compile(r'\s*+(?:\[\s*+)?\{\s*+"')
 _ENDS_SENTENCE = re.compile(r"[.!?。！？$*)\]}\"”]\s*\Z")
 _MAX_TERSE_WORDS = 12
 # A result may be followed by a pleasantry or two.
@@ -81,16 +82,16 @@ class Reply:
             return _LOOKS.get(self.marked.kind, "text")
         if self._question.open_code and self._text.startswith((" ", "\t", "\n ")):
             return "code"
-        if self._json and not self.stated and not (self._blocks and self._has_other_code):
+        if self._looks_like_json and not self.stated:
             return "json"
-        if not (self.stated and self.stated.kind != "text") and self._has_other_code:
+        if not (self.stated and self.stated.kind != "text") and looks_like_code(self._outside, self._blocks):
             return "code"
         if self.is_cut_off or self.is_stub:
             return None
-        if self._clear:
-            return _LOOKS.get(self._clear.kind, "text")
         if self._question.options and self._mentioned:
             return "choice"
+        if self._clear:
+            return _LOOKS.get(self._clear.kind, "text")
         return "math" if self._concludes else "prose"
 
     def answer(self, task: str) -> Answer | None:
@@ -118,7 +119,7 @@ class Reply:
     def _clear(self) -> Answer | None:
         return (
             self.stated
-            or statements.echoed_answer(self._text, self._question.words)
+            or (statements.echoed_answer(self._text, self._question) if self._question.text else None)
             or statements.bare_answer(self._text)
         )
 
@@ -126,13 +127,13 @@ class Reply:
     def _json(self) -> Answer | None:
         return json_answer(self._outside, self._blocks, or_scalar=False)
 
-    @cached_property
-    def _has_other_code(self) -> bool:
-        return looks_like_code(
-            self._outside, [block for block in self._blocks if block.language != "json"]
-        ) and not (
-            self._json and all(block.language in ("", "json") for block in self._blocks) and self._blocks
-        )
+    @property
+    def _looks_like_json(self) -> bool:
+        """Even if it is malformed."""
+        languages = {block.language for block in self._blocks}
+        if not languages <= {"", "json"} or looks_like_code(self._outside, []):
+            return False
+        return bool("json" in languages or _OPENS_OBJECT.match(self._text) or self._json)
 
     @property
     def _code(self) -> Answer | None:
@@ -180,7 +181,9 @@ class Reply:
     @property
     def _concludes(self) -> bool:
         """Tell a result from prose that happens to mention a number."""
-        if self._question.wants_number or _ARITHMETIC.search(self._outside):
+        # A longer reply mentions other years too.
+        gives_year = self._question.wants_year and len(self._closing) == 1
+        if gives_year or self._question.wants_number or _ARITHMETIC.search(self._outside):
             return self._last_number is not None
         last = self._closing[0] if self._closing else ""
         answer = (

@@ -10,6 +10,7 @@ from vllm_prism.answers.answer import Answer
 from vllm_prism.answers.boxes import Box, find_boxes, is_placeholder
 from vllm_prism.answers.notation import as_words, normal_text, tidy
 from vllm_prism.answers.numbers import find_quantities, in_english_digits, writes_decimal_commas
+from vllm_prism.answers.question import Question
 from vllm_prism.answers.values import amounts, as_number, match_verdict, read_value
 
 _MAX_STATEMENT_LENGTH = 400
@@ -48,6 +49,9 @@ _NO_ANSWER = re.compile(
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|sq)\.)[*]*+\s++|\n\s*+|(?<=[。！？])")
 _DISPLAYED = re.compile(r"\\\[(.*?)\\\]|\$\$(.*?)\$\$", re.DOTALL)
 _CLOSING_FORMULA = re.compile(r"(?:\\[(\[]((?:[^\\]|\\(?![()\[\]]))++)\\[)\]]|\$([^$]++)\$)[ .]*+\Z")
+# It goes through the options in turn, or is only the "A:" of a transcript.
+_PICKS_NONE = re.compile(r"\n\W{0,3}[A-Ja-j][.):] | \(?[B-J]\) .{1,80} \(?[C-J]\) |\AA:\Z")
+_NAME = re.compile(r"[A-Z]\w++(?: [A-Z]\w++){0,3}(?=,|\.?\Z)")
 _TAG = re.compile(r"</?[a-z_]{3,}+>")
 _BOLD = re.compile(r"\*\*([^*]++)\*\*")
 _AFTERTHOUGHT = re.compile(
@@ -113,8 +117,7 @@ def bare_answer(text: str) -> Answer | None:
     text = text.strip()
     first, *others = sentences(text[:_MAX_STATEMENT_LENGTH]) or [""]
     if verdict := match_verdict(as_words(tidy(first))):
-        # A reply may go through the options in turn.
-        return None if verdict.kind == "choice" and re.search(r"\n\W{0,3}[A-Ja-j][.):] ", text) else verdict
+        return None if verdict.kind == "choice" and _PICKS_NONE.search(text) else verdict
     answer = None if others or len(text) > _MAX_STATEMENT_LENGTH else read_value(first)
     if not answer:
         return None
@@ -124,12 +127,16 @@ def bare_answer(text: str) -> Answer | None:
     return answer if not re.match(r"\W*+[^\W\d]++\W++[^\W\d]{2}", text) or answer.kind != "number" else None
 
 
-def echoed_answer(text: str, question_words: set[str]) -> Answer | None:
+def echoed_answer(text: str, question: Question) -> Answer | None:
     """The Paris of "The capital of France is Paris", where the question has the other words."""
-    found = sentences(text) if len(text) <= _MAX_STATEMENT_LENGTH else []
-    sides = re.split(r" (?:is|was|are|were) ", found[0], maxsplit=1) if len(found) == 1 else []
+    first, *others = sentences(text[:_MAX_STATEMENT_LENGTH]) or [""]
+    sides = re.split(r" (?:is|was|are|were) ", first, maxsplit=1)
     for echo, rest in (sides, sides[::-1]) if len(sides) == 2 else ():
-        if set(normal_text(echo).split()) <= question_words and _is_short(rest):
+        if not set(normal_text(echo).split()) <= question.words:
+            continue
+        if question.wants_name and (name := _NAME.match(rest)):
+            return read_value(name[0])
+        if not others and _is_short(rest):
             return read_value(rest)
     return None
 

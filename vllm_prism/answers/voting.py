@@ -17,7 +17,7 @@ class Vote:
     """The outcome of a vote.
 
     Attributes:
-        index: The winner: the best-scored, then earliest, member of the winning group.
+        index: The winner: the winning group's best-scored, then earliest, member; a finished one if any.
         answer: The winner's answer; None if no candidate has one.
         answers: Each candidate's answer.
         votes: Each group's count (its weight, in a weighted vote) by its best member's answer, best first.
@@ -113,7 +113,10 @@ class Ballots:
             return is_broken, not has_quorum(members), 0 if method == "best" else -weight(members)
 
         # The groups already stand in order of their best members, and the sort is stable.
-        ranked = sorted(groups.values(), key=place)
+        ranked = [
+            sorted(members, key=lambda index: self._replies[index].is_cut_off)
+            for members in sorted(groups.values(), key=place)
+        ]
         ranking = [index for members in (*ranked, unanswered) for index in members]
         winners = ranked[0] if ranked else []
         total = weight(ranking)
