@@ -22,6 +22,7 @@ from vllm_prism.launch import start_engine
 
 # Fixed work: one token a step and no early end, on the window of PRISM's authors.
 STANDARD_SEARCH = {
+    "preset": "paper",
     "max_tokens": 256,
     "commit_threshold": 1,
     "window": (0.4, 0.9),

@@ -20,10 +20,13 @@ from vllm_prism.batch.readers import Source
 from vllm_prism.batch.worker import Worker
 from vllm_prism.config import inheritance
 from vllm_prism.config.presets import PRESETS
+from vllm_prism.evaluate.store import Store
 from vllm_prism.fingerprint import changes, engine_fingerprint, resumed
 
 ROWS = "prompt\na\nb\nc\nd\n"
 REVERSED = "prompt\nd\nc\nb\na\n"
+# The settings that 0.1.0 lacked, at the values that do what it did.
+SINCE_RELEASE = {"answer_pattern": None, "prune_at": "window", "prune_margin": 0, "refresh_after": 1}
 BATCH_SETTINGS = {"seed": 3, "max_tokens": 16, "preset": "fast"}
 
 
@@ -158,7 +161,7 @@ def test_a_released_batch_goes_on_under_its_saved_settings(released, model, engi
     with job.held():
         first, _ = job.checkpoint.reports()
         assert ask(engine("llada"), "Hi", **BATCH_SETTINGS)[1].settings != first["settings"]
-        assert ask(engine("llada"), "Hi", **job.settings())[1].settings == first["settings"]
+        assert ask(engine("llada"), "Hi", **job.settings())[1].settings == first["settings"] | SINCE_RELEASE
 
 
 @pytest.mark.slow
@@ -180,7 +183,7 @@ def test_a_released_batch_is_finished_by_the_command(released, model, monkeypatc
     rows = list(map(json.loads, (released / "out.jsonl").read_text().splitlines()))
     assert [row["id"] for row in rows] == list(range(12))
     assert [row["generated_text"] for row in rows[:2]] == kept
-    assert all(row["prism"]["settings"] == rows[0]["prism"]["settings"] for row in rows)
+    assert all(row["prism"]["settings"] == rows[0]["prism"]["settings"] | SINCE_RELEASE for row in rows[2:])
     assert rows[-1]["prism"]["settings"]["temperature"] == 0.9
 
 
@@ -205,11 +208,19 @@ def test_a_released_evaluation_opens_whole_and_goes_on(released, model, engine, 
     )
     for method in rows:
         first, _, added = (record["report"]["settings"] | {"seed": 0} for record in saved(out, method))
-        assert added == first
+        assert added == first | SINCE_RELEASE
 
     written(model / "generation_config.json", "{}")
     with pytest.raises(ValueError, match="model was checkpoint"):
         evaluate(None, out, *arguments, model=model)
+
+
+def test_a_released_evaluation_of_the_demo_opens_though_the_demo_lost_its_settings(tmp_path):
+    header = {"format": 1, "task": "demo", "model": "checkpoint 47fae2cd6b1878b8", "engine": {}}
+    written(tmp_path / "problems.jsonl", json.dumps(header) + "\n")
+    Store(tmp_path, "demo", DEMO_MODEL, {}, [])
+    with pytest.raises(ValueError, match="model was checkpoint"):
+        Store(tmp_path, "demo", str(Path(__file__).parent / "golden/llada"), {}, [])
 
 
 def test_what_was_fitted_to_one_prompt_is_not_handed_on(engine):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_prism.config import notes
+from vllm_prism.config.presets import PRESETS
 
 # What loading a model may read. A trainer's folder also has logs and the optimizer's state.
 _MODEL_FILES = (
@@ -83,6 +84,8 @@ def resumed(stated: Mapping[str, Any], reports: Iterable[Mapping[str, Any]]) -> 
             break
     if not saved:
         return dict(stated)
+    # A setting that is newer than the reports gets the value at which it changes nothing.
+    saved = PRESETS["paper"] | saved
     # A stated preset would rank above the saved values, and bring today's meaning with it.
     return {name: value for name, value in stated.items() if name != "preset"} | {"inherited": saved}
 

@@ -1,13 +1,14 @@
 """Inheritance, conflicts and the clock. No engine is needed."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
 from vllm_prism.config.conventions import Conventions
 from vllm_prism.config.inheritance import resolve
 from vllm_prism.config.settings import SettingError, checked_level
-from vllm_prism.search.schedule import Schedule
+from vllm_prism.search.schedule import WindowSchedule
 
 
 def resolved(request, server=None, checkpoint=None, family=None):
@@ -15,14 +16,19 @@ def resolved(request, server=None, checkpoint=None, family=None):
     return resolve(levels[0], levels[1:], Conventions(defaults=family or {}))[0]
 
 
+def steps(**stated):
+    """What the paper's clock plans for each step."""
+    settings = resolved({"preset": "paper", **stated})
+    schedule, width = WindowSchedule(settings), settings.initial_width
+    trajectory = SimpleNamespace(state=SimpleNamespace(num_steps=0))
+    while step := schedule.plan([trajectory] * width):
+        yield settings.steps_per_block - trajectory.state.num_steps, step
+        trajectory.state.num_steps += 1
+        width = step.target or width
+
+
 def prunes(**stated):
-    settings = resolved({"sampler": "prism", **stated})
-    schedule, width, last, found = Schedule(settings), settings.initial_width, None, []
-    for step in range(1, 100):
-        if target := schedule.prune_target(step, width, last):
-            found.append((settings.steps_per_block + 1 - step, target))
-            width, last = target, step
-    return found
+    return [(t, step.target) for t, step in steps(**stated) if step.target]
 
 
 def test_each_level_yields_to_the_one_above():
@@ -98,15 +104,15 @@ def test_bad_setting_is_named(stated, named):
         resolved(stated)
 
 
-def test_a_preset_with_widths_asks_for_a_search_and_other_settings_say_that_they_do_not():
-    assert resolved({"preset": "fast"}).initial_width == 32
+def test_a_preset_asks_for_a_search_and_other_settings_say_that_they_do_not():
+    assert resolved({"preset": "fast"}).initial_width == 16
     assert resolved({"preset": "fast", "sampler": "plain"}).initial_width == 1
     settings, (note,) = resolve({"vote": "best", "quorum": 1}, [], Conventions())
     assert settings.initial_width == 1 and note.startswith("quorum, vote had no effect")
 
 
 @pytest.mark.parametrize("final", [2, 4, 8])
-def test_default_clock_prunes_at_19_and_16(final):
+def test_the_papers_clock_prunes_at_19_and_16(final):
     assert prunes(final_width=final) == [(19, 9), (16, final)]
 
 
@@ -120,14 +126,22 @@ def test_other_clocks():
     assert prunes(decay=1.001, steps_per_block=30) == [(4, 8)]
 
 
-def test_early_commit_waits_for_the_last_stage():
-    schedule = Schedule(resolved({"sampler": "prism"}))
-    assert [schedule.stage(step) for step in (12, 13, 28, 29, 99)] == [
-        "explore",
-        "thin",
-        "thin",
-        "refine",
-        "refine",
-    ]
-    assert (schedule.threshold(28), schedule.threshold(29)) == (1, 0.95)
-    assert Schedule(resolved({"final_width": 16})).threshold(1) == 0.95
+def test_the_papers_stages():
+    assert [step.stage for _, step in steps()] == ["explore"] * 12 + ["thin"] * 16
+
+
+@pytest.mark.parametrize(
+    ("stated", "implied"),
+    [
+        ({}, ("block", 16, 3, "always")),
+        ({"initial_width": 2}, ("block", 2, 2, "always")),
+        ({"initial_width": 64}, ("block", 64, 3, "always")),
+        ({"final_width": 4}, ("block", 4, 0, "always")),
+        ({"decay": 2}, ("window", 8, 0, "refine")),
+        ({"preset": "paper", "initial_width": 4}, ("window", 4, 0, "refine")),
+        ({"preset": "fast", "initial_width": 64}, ("block", 64, 2, "always")),
+    ],
+)
+def test_what_is_stated_takes_effect(stated, implied):
+    for s in (resolved({"sampler": "prism"} | stated), resolved({"sampler": "prism"}, stated)):
+        assert (s.prune_at, s.final_width, s.quorum, s.early_commit) == implied

@@ -69,7 +69,7 @@ def test_equal_tokens_share_a_cached_row_only_on_one_cache():
     trajectories = [Trajectory(index, index, started(1.0)) for index in range(3)]
     for trajectory, sequence in zip(trajectories, (101, 101, 102), strict=True):
         trajectory.state.sequence = sequence
-    cached, fresh = (next(denoiser.step(trajectories, 2, 1, look_ahead)) for look_ahead in (False, True))
+    cached, fresh = (next(denoiser.step(trajectories, 1, look_ahead)) for look_ahead in (False, True))
     assert [(row.parent, row.seeds) for row in cached] == [(101, [0, 1]), (102, [2])]
     assert [(row.parent, row.seeds) for row in fresh] == [(None, [0, 1, 2])]
 
@@ -78,7 +78,7 @@ def test_trajectories_share_a_state_only_if_they_came_to_it_alike():
     denoiser, started = set_up(max_tokens=2, block_length=2, cache="exact")
     states = [*[started(1.0)] * 3, started(0.25)]
     trajectories = [Trajectory(index, index, state) for index, state in enumerate(states)]
-    step = denoiser.step(trajectories, 2, threshold=1, look_ahead=False)
+    step = denoiser.step(trajectories, threshold=1, look_ahead=False)
     assert len(next(step)) == 1
     with pytest.raises(StopIteration):
         step.send([predicting([99, 100, 99, 99], [0.5], num_seeds=4)])

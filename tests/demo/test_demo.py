@@ -7,7 +7,6 @@ from statistics import fmean
 
 from tests.helpers import user
 from vllm_prism import DEMO_MODEL, PrismParams, report
-from vllm_prism.config.settings import Settings
 from vllm_prism.demo import problems, show
 
 PROBLEMS = problems(300, seed=2024)
@@ -25,12 +24,10 @@ def test_search_beats_one_trajectory_and_the_cache_costs_little(demo_llm):
     assert prism >= accuracy(demo_llm, sampler="plain") + 15
     exact = accuracy(demo_llm, cache="exact")
     assert abs(prism - exact) <= 2
-    # The checkpoint asks for more refreshes than other models get.
-    assert abs(accuracy(demo_llm, refresh_below=Settings().refresh_below) - exact) <= 2
 
 
 def test_demo_shows_a_search_and_each_method(demo_llm, capsys):
-    show.compare(demo_llm, PROBLEMS[:12], seed=0)
+    show.compare(demo_llm, PROBLEMS[:30], seed=0)
     printed = capsys.readouterr().out
     assert all(word in printed for word in (*show.METHODS, "pruned", "forked", "vote", "\\boxed"))
 

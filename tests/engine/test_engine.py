@@ -31,9 +31,16 @@ QUESTION = problems(1, seed=5)[0]["question"]
 
 
 @pytest.mark.parametrize(("final", "calls"), [(2, 27), (4, 29), (8, 33)])
-def test_default_schedule_is_the_papers(engine, final, calls):
+def test_the_papers_schedule(engine, final, calls):
     _, found = ask(
-        engine("llada"), "Hi", final_width=final, max_tokens=32, ignore_eos=True, trace=True, seed=0
+        engine("llada"),
+        "Hi",
+        preset="paper",
+        final_width=final,
+        max_tokens=32,
+        ignore_eos=True,
+        trace=True,
+        seed=0,
     )
     widths = [step["width"] for step in found.trace]
     assert widths[:18] == [16] * 14 + [9] * 3 + [final]
@@ -84,14 +91,14 @@ def test_unseeded_request_reports_the_seed_that_repeats_it(engine):
 
 def test_ways_to_pass_parameters(engine, demo_llm):
     default = report(demo_llm.chat(user(QUESTION), use_tqdm=False)[0]).settings
-    assert (default["sampler"], default["max_tokens"], default["temperature"]) == ("plain", 48, 1.0)
+    assert (default["sampler"], default["max_tokens"], default["temperature"]) == ("plain", 48, 0.7)
     served = engine("llada", sampler="prism", prism_initial_width=2, prism_max_tokens=3)
     assert report(served.generate("Hi", use_tqdm=False)[0]).settings["initial_width"] == 2
 
     params = PrismParams(seed=0)
     params.final_width = 4
     by_keyword = demo_llm.chat(user(QUESTION), params=pickle.loads(pickle.dumps(params)), use_tqdm=False)[0]
-    stock = SamplingParams(max_tokens=48, seed=0, extra_args={"prism_final_width": 4})
+    stock = SamplingParams(max_tokens=48, temperature=0.7, seed=0, extra_args={"prism_final_width": 4})
     assert report(demo_llm.chat(user(QUESTION), stock, use_tqdm=False)[0]) == report(by_keyword)
     assert report(pickle.loads(pickle.dumps(by_keyword))).settings["final_width"] == 4
 
@@ -101,7 +108,7 @@ def test_ways_to_pass_parameters(engine, demo_llm):
 
 
 def test_report_is_plain_data_and_matches_the_reply(demo_llm):
-    output, found = ask(demo_llm, QUESTION, seed=0, trace=True)
+    output, found = ask(demo_llm, QUESTION, task="math", seed=0, trace=True)
     assert json.loads(json.dumps(found.to_dict(), allow_nan=False)) == found.to_dict()
     (choice,) = output.outputs
     assert choice.text == found.candidates[found.winner].text and choice.text.endswith(
@@ -151,7 +158,7 @@ def test_prefill_is_the_start_of_the_answer(demo_llm):
             messages, params, continue_final_message=True, add_generation_prompt=False, use_tqdm=False
         )
     assert f"{QUESTION}\nSo the answer is" in demo_llm.get_tokenizer().decode(verifier_row.call_args.args[0])
-    assert report(output).answer is not None
+    assert report(output).answer is None, "the box was cut off before it closed"
 
     messages[-1]["content"] = "It is \\boxed{777}. The pair"
     (output,) = demo_llm.chat(

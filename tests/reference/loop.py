@@ -9,7 +9,7 @@ import copy
 import math
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import count, groupby, pairwise
+from itertools import groupby, pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +21,7 @@ from vllm_prism.answers.boxes import has_boxed_answer
 from vllm_prism.decoding.seeds import derive, token_uniforms
 
 
-@dataclass
+@dataclass(eq=False)
 class Path:
     seed: int
     tokens: list
@@ -29,8 +29,10 @@ class Path:
     cache: dict = field(default_factory=dict)
     seen: list | None = None
     block: range | None = None
+    steps: int = 0
     steps_in_block: int = 0
     in_doubt: bool = False
+    guesses: int = 0
     guess: list | None = None
 
 
@@ -69,34 +71,51 @@ class PlainLoop:
         self.blocks = self.all_blocks()
         canvas = [*prompt, *[self.mask] * (self.length - len(prompt))]
         paths = [Path(derive(s.seed, 0, index), canvas[:]) for index in range(s.initial_width)]
-        result = SimpleNamespace(texts=[], scores=[], widths=[], nfe=0, verifier_calls=0)
+        result = SimpleNamespace(texts=[], scores=[], nfe=0, verifier_calls=0)
 
+        assert not s.quorum, "the plain loop finishes every trajectory"
+        paths = (self.thin_in_window if s.prune_at == "window" else self.thin_after_block)(paths, result)
+        while paths:
+            paths = self.advance(paths, result, is_refining=True)
+        if s.initial_width > 1:
+            result.verifier_calls += len(result.texts)
+            result.scores = self.verify(result.texts)
+        return result
+
+    def thin_in_window(self, paths, result):
+        s = self.s
         refine_at, thin_at = (math.ceil(Fraction(str(share)) * s.steps_per_block) for share in s.window)
-        last_thinning = max(1, s.steps_per_block - refine_at)
+        last_thinning = max(1, s.steps_per_block - refine_at) if s.initial_width > s.final_width else 0
         last_prune = -math.inf
-        for step in count(1):
+        for step in range(1, last_thinning + 1):
             t, target = s.steps_per_block + 1 - step, math.inf
             if step == last_thinning:
                 target = s.final_width
             elif refine_at < t <= thin_at and step - last_prune >= s.prune_interval:
                 target = max(math.ceil(s.initial_width * s.decay ** -(thin_at - t) - 1e-9), s.final_width)
-            early = s.early_commit == "always" or s.initial_width == s.final_width or step > last_thinning
-            result.widths.append(len(paths))
-            self.step(paths, step, s.commit_threshold if early else 1.0, refresh=len(paths) > target)
-
-            texts = [self.finished_text(path.tokens) for path in paths]
-            result.texts += [text for text in texts if text is not None]
-            paths = [path for path, text in zip(paths, texts, strict=True) if text is None]
+            paths = paths and self.advance(paths, result, refresh=len(paths) > target)
             if len(paths) > target:
-                result.verifier_calls += len(paths)
-                paths, last_prune = self.prune(paths, target, step), step
-            if not paths:
-                break
-        result.nfe = sum(result.widths)
-        if s.initial_width > 1:
-            result.verifier_calls += len(result.texts)
-            result.scores = self.verify(result.texts)
-        return result
+                paths, last_prune = self.prune(paths, target, result), step
+        return paths
+
+    def thin_after_block(self, paths, result):
+        s = self.s
+        while len(paths) > s.final_width:
+            if behind := [path for path in paths if self.mask in path.tokens[self.start :][: s.block_length]]:
+                unfinished = self.advance(behind, result)
+                paths = [path for path in paths if path not in behind or path in unfinished]
+            elif len(paths := self.advance(paths, result, refresh=True)) > s.final_width:
+                paths = self.prune(paths, s.final_width, result)
+        return paths
+
+    def advance(self, paths, result, is_refining=False, refresh=False):
+        """Takes one step, and returns the paths that have not finished."""
+        is_early = is_refining or self.s.early_commit == "always"
+        result.nfe += len(paths)
+        self.step(paths, self.s.commit_threshold if is_early else 1.0, refresh)
+        texts = [self.finished_text(path.tokens) for path in paths]
+        result.texts += [text for text in texts if text is not None]
+        return [path for path, text in zip(paths, texts, strict=True) if text is None]
 
     def all_blocks(self):
         starts = set(range(self.start, self.length, self.s.block_length))
@@ -105,12 +124,13 @@ class PlainLoop:
             starts = {p for p in range(self.length) if p % self.seen_together in offsets}
         return [range(*ends) for ends in pairwise([*sorted(starts), self.length])]
 
-    def step(self, paths, step, threshold, refresh):
+    def step(self, paths, threshold, refresh):
         s, shift = self.s, self.network.shift
         for path in paths:
+            path.steps += 1
             first = path.tokens.index(self.mask, self.start)
             if (block := next(block for block in self.blocks if first in block)) != path.block:
-                path.block, path.steps_in_block, path.in_doubt = block, 0, True
+                path.block, path.steps_in_block = block, 0
         masks = [[p for p in path.block if p >= self.start and path.tokens[p] == self.mask] for path in paths]
         if s.cache == "exact":
             logits = self.batched([path.tokens[: self.visible(path)] for path in paths])
@@ -119,7 +139,8 @@ class PlainLoop:
 
         wanted = torch.cat([own[torch.tensor(at) - shift] for own, at in zip(logits, masks, strict=True)])
         seeds = np.repeat(np.array([path.seed for path in paths], np.uint64), list(map(len, masks)))
-        uniforms = token_uniforms(seeds, np.full(len(seeds), step), np.concatenate(masks) - shift)
+        steps = np.repeat([path.steps for path in paths], list(map(len, masks)))
+        uniforms = token_uniforms(seeds, steps, np.concatenate(masks) - shift)
         rows = iter(self.sample(wanted, torch.from_numpy(uniforms).to(wanted.device)))
         for path, positions, own in zip(paths, masks, logits, strict=True):
             self.commit(path, {position: next(rows) for position in positions}, threshold)
@@ -179,7 +200,8 @@ class PlainLoop:
             path.in_doubt = top.item() < self.s.refresh_below
             return logits
 
-        if not (refresh or path.in_doubt):
+        refresh = refresh or not path.steps_in_block or path.guesses >= self.s.refresh_after
+        if not refresh:
             changed = [position for position in path.block if path.tokens[position] != path.seen[position]]
             logits = run(
                 {
@@ -189,6 +211,7 @@ class PlainLoop:
             )
         if refresh or path.in_doubt:
             logits = run(range(self.start - shift if is_shared and path.cache else 0, self.length))
+        path.guesses = path.guesses + 1 if path.in_doubt else 0
         path.seen = path.tokens[:]
         return logits
 
@@ -241,15 +264,17 @@ class PlainLoop:
     def decode(self, tokens):
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def prune(self, paths, target, step):
+    def prune(self, paths, target, result):
         s = self.s
+        result.verifier_calls += len(paths)
         scores = self.verify([self.finished_text(path.guess, force=True) for path in paths])
         ranking = sorted(range(len(paths)), key=lambda index: -scores[index])
-        survivors = [paths[index] for index in ranking[: min(s.survivors, target)]]
+        num_close = sum(score > max(scores) - s.prune_margin for score in scores)
+        survivors = [paths[index] for index in ranking[: min(max(s.survivors, num_close), target)]]
         children = []
         for index in range(len(survivors), target):
             child = copy.deepcopy(survivors[index % len(survivors)])
-            child.seed = derive(child.seed, step, index)
+            child.seed = derive(child.seed, child.steps, index)
             pool = sorted(child.sureness, key=lambda position: (child.sureness[position], position))
             pool = pool if s.remask_by == "random" else pool[: s.remask_pool]
             for position in sorted(pool, key=lambda p: derive(child.seed, p - self.start))[: s.remask_count]:

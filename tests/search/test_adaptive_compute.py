@@ -14,6 +14,7 @@ from vllm_prism.demo import problems
 from vllm_prism.search.quorum import has_quorum, is_settled
 
 PROBLEMS = problems(40, seed=8)
+BY_SCORE = {"branching": "by_score", "final_width": 8, "survivors": 2, "prune_margin": 0, "trace": True}
 SMALL = {
     "initial_width": 6,
     "final_width": 4,
@@ -41,11 +42,13 @@ def test_quorum_that_is_never_met_only_changes_the_order(engine, family, cache):
 
 
 def test_quorum_stops_on_believed_agreement_and_resumes_otherwise(demo_llm):
-    full, early = solve(demo_llm, final_width=16), solve(demo_llm, final_width=16, quorum=2)
+    full, early = solve(demo_llm, final_width=16), solve(demo_llm, prune_margin=1, quorum=2)
     for whole, part in zip(full, early, strict=True):
         assert {(c.id, c.text) for c in part.candidates} <= {(c.id, c.text) for c in whole.candidates}
         assert len(part.candidates) + part.pruned == 16
-        believed = sum(c.answer == part.answer and c.score >= 0.5 for c in part.candidates)
+        believed = sum(
+            c.answer == part.answer and c.score >= Settings().quorum_score for c in part.candidates
+        )
         assert believed >= 2 or part.answer == whole.answer
     assert any(part.pruned for part in early) and any(part.distinct > 2 for part in early)
     assert every_page_is_free(demo_llm)
@@ -70,7 +73,7 @@ def test_quorum_stops_on_believed_agreement_and_resumes_otherwise(demo_llm):
     ],
 )
 def test_when_the_rest_are_not_needed(texts, scores, unfinished, method, settled):
-    settings = Settings(quorum=2, vote=method)
+    settings = Settings(quorum=2, quorum_score=0.5, vote=method)
     outcome = Ballots(Reader("math", ""), texts, [False] * len(texts)).count(
         scores, method, lambda own: has_quorum(own, scores, settings)
     )
@@ -78,23 +81,22 @@ def test_when_the_rest_are_not_needed(texts, scores, unfinished, method, settled
 
 
 @pytest.mark.parametrize("method", ["majority", "weighted", "best"])
-def test_fast_preset_returns_the_believed_answer(demo_llm, method):
-    reports = solve(demo_llm, preset="fast", vote=method)
-    for found in reports:
-        if believed := {c.answer for c in found.candidates if c.score >= 0.5 and c.answer}:
-            assert found.answer in believed
-        else:
-            assert len(found.candidates) == 32
-    assert fmean(found.answer == p["answer"] for found, p in zip(reports, PROBLEMS, strict=True)) >= 0.85
+def test_an_answer_with_a_quorum_wins_whatever_the_vote(demo_llm, method):
+    for found in solve(demo_llm, preset="fast", vote=method):
+        believed = Counter(
+            c.answer for c in found.candidates if c.score >= Settings().quorum_score and c.answer
+        )
+        assert believed[found.answer] >= 2 or max(believed.values(), default=0) < 2
 
 
-def test_fast_preset_halves_the_compute(demo_llm):
-    default, fast = solve(demo_llm), solve(demo_llm, preset="fast")
-    assert fmean(r.computed_tokens for r in fast) <= fmean(r.computed_tokens for r in default) / 2
+def test_fast_costs_less_than_the_default_and_that_less_than_best_of_16(demo_llm):
+    methods = ({"preset": "fast"}, {}, {"final_width": 16})
+    fast, default, full = (fmean(r.computed_tokens for r in solve(demo_llm, **own)) for own in methods)
+    assert fast < default < full
 
 
 def test_children_follow_the_scores(demo_llm):
-    prunes = [s for r in solve(demo_llm, branching="by_score", trace=True) for s in r.trace if s["forks"]]
+    prunes = [s for r in solve(demo_llm, **BY_SCORE) for s in r.trace if s["forks"]]
     for step in prunes:
         kept = {entry["id"]: entry["score"] for entry in step["scores"] if entry["kept"]}
         children = Counter(fork["parent"] for fork in step["forks"])

@@ -10,7 +10,8 @@ from vllm_prism import DEMO_MODEL
 from vllm_prism.demo import problems
 
 QUESTION = "What is 2+3?"
-SMALL = {"initial_width": 6, "final_width": 3, "block_length": 12, "max_tokens": 29, "prune_interval": 2}
+SMALL = {"initial_width": 6, "final_width": 3, "block_length": 12, "max_tokens": 29}
+PAPER = SMALL | {"preset": "paper", "prune_interval": 2}
 
 
 @functools.cache
@@ -27,8 +28,8 @@ def assert_same_search(model, question, output, found):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_default_search_without_a_cache(engine, family):
-    output, found = ask(engine(family), QUESTION, cache="exact", max_tokens=48, seed=0)
+def test_the_papers_search_without_a_cache(engine, family):
+    output, found = ask(engine(family), QUESTION, preset="paper", cache="exact", max_tokens=48, seed=0)
     assert found.forks and found.distinct > 1
     assert_same_search(family, QUESTION, output, found)
 
@@ -44,6 +45,8 @@ def test_default_search_without_a_cache(engine, family):
         {"block_length": 4, "steps_per_block": 12, "remask_count": 3, "window": (0.2, 0.6)},
         {"window": (0.5, 0.5)},
         {"final_width": 6},
+        {"prune_at": "block", "commit_threshold": 0.3},
+        {"prune_at": "block", "commit_threshold": 0.3, "prune_margin": 0.5},
         {"preset": "reference"},
         {"initial_width": 1, "final_width": 1, "temperature": 0},
     ],
@@ -51,7 +54,7 @@ def test_default_search_without_a_cache(engine, family):
 )
 def test_other_settings_without_a_cache(engine, family, settings):
     assert_same_search(
-        family, QUESTION, *ask(engine(family), QUESTION, cache="exact", seed=1, **SMALL | settings)
+        family, QUESTION, *ask(engine(family), QUESTION, cache="exact", seed=1, **PAPER | settings)
     )
 
 
@@ -61,15 +64,15 @@ def test_other_settings_without_a_cache(engine, family, settings):
     "settings",
     [
         {"refresh_below": 0},
-        {"refresh_below": 0.25, "max_tokens": 70, "block_length": 32},
+        {"refresh_below": 0.25, "refresh_after": 3, "max_tokens": 70, "block_length": 32},
         {"refresh_below": 0.15, "block_length": 4, "steps_per_block": 12, "remask_count": 3},
     ],
     ids=["never in doubt", "whole pages", "remasks in earlier blocks"],
 )
 def test_pages_equal_a_dense_cache(engine, family, cache, settings):
-    output, found = ask(engine(family), QUESTION, cache=cache, seed=2, **SMALL | settings)
+    output, found = ask(engine(family), QUESTION, cache=cache, seed=2, **PAPER | settings)
     assert_same_search(family, QUESTION, output, found)
-    exact = ask(engine(family), QUESTION, cache="exact", seed=2, **SMALL | settings)[1]
+    exact = ask(engine(family), QUESTION, cache="exact", seed=2, **PAPER | settings)[1]
     assert found.candidates != exact.candidates, "the cache made no difference, so this shows nothing"
 
 
@@ -78,7 +81,7 @@ def test_pages_equal_a_dense_cache(engine, family, cache, settings):
 def test_block_causal_reuse_is_exact_at_every_prompt_length(engine, family, length):
     prompt = [97 + index * length % 26 for index in range(length)]
     settings = {"initial_width": 3, "final_width": 2, "survivors": 1, "steps_per_block": 8, "remask_count": 4}
-    output, found = complete(engine(family), prompt, max_tokens=36, seed=length, **settings)
+    output, found = complete(engine(family), prompt, preset="paper", max_tokens=36, seed=length, **settings)
     assert found.forks
     assert_same_search(family, bytes(prompt).decode(), output, found)
 
@@ -86,5 +89,5 @@ def test_block_causal_reuse_is_exact_at_every_prompt_length(engine, family, leng
 @pytest.mark.parametrize("cache", ["exact", "adaptive", "shared"])
 def test_trained_model_with_its_early_ends_and_identical_rows(demo_llm, cache):
     for seed, problem in enumerate(problems(3, seed=1)):
-        output, found = ask(demo_llm, problem["question"], cache=cache, seed=seed)
+        output, found = ask(demo_llm, problem["question"], final_width=8, cache=cache, seed=seed)
         assert_same_search(DEMO_MODEL, problem["question"], output, found)

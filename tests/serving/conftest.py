@@ -14,6 +14,7 @@ DEMO_CONFIG = f"""
 sampler: prism
 prism-final-width: 4
 prism-window: [0.5, 0.9]
+prism-prune-margin: 0
 prism-max-width: {MAX_WIDTH}
 # Room for three searches of the default size, so that a fourth has to queue.
 num-gpu-blocks-override: 160

@@ -44,7 +44,7 @@ def visit(browser, tmp_path):
 @pytest.fixture(scope="module")
 def search(engine):
     """Random weights never finish early, so this search prunes twice and has forks of forks."""
-    params = PrismParams(final_width=4, max_tokens=40, task="text", ignore_eos=True, seed=0, trace=True)
+    params = PrismParams(preset="paper", final_width=4, max_tokens=40, ignore_eos=True, seed=0, trace=True)
     return report(engine("llada").chat([{"role": "user", "content": "Why?"}], params, use_tqdm=False)[0])
 
 
@@ -110,8 +110,15 @@ def test_clicking_a_lane_goes_to_its_text(visit, search):
 
 @pytest.mark.parametrize("quorum_score", [0, 1])
 def test_a_quorum_pauses_trajectories_and_may_resume_them(quorum_score, visit, engine):
-    settings = {"quorum": 1, "quorum_score": quorum_score, "final_width": 4, "max_tokens": 24, "task": "text"}
-    params = PrismParams(**settings, ignore_eos=True, seed=0, trace=True)
+    settings = {
+        "preset": "paper",
+        "quorum": 1,
+        "quorum_score": quorum_score,
+        "final_width": 4,
+        "max_tokens": 24,
+    }
+    # A pattern finds an answer even in random text.
+    params = PrismParams(**settings, answer_pattern=r"^\W*(\w)", ignore_eos=True, seed=0, trace=True)
     search = report(engine("llada").generate("Why?", params, use_tqdm=False)[0])
     page = visit(render_page("Why?", search))
     page.fill("#step", str(len(search.trace)))

@@ -17,7 +17,16 @@ _WIDTHS = ("initial_width", "final_width")
 _UPPER_BOUNDS = {"final_width": "initial_width", "survivors": "initial_width", "remask_count": "remask_pool"}
 # The three that are left out follow from other settings.
 _DECLARED = Settings().model_dump(exclude={"steps_per_block", "commit_by", "verifier_prompt"})
+_OF_THE_WINDOW = ("window", "decay", "prune_interval")
+_WITH_A_WINDOW: dict[str, Any] = {
+    "prune_at": "window",
+    "final_width": 8,
+    "survivors": 2,
+    "quorum": 0,
+    "early_commit": "refine",
+}
 _OF_A_SEARCH = {
+    *("prune_at", "prune_margin"),
     *("survivors", "decay", "window", "prune_interval", "branching", "quorum", "quorum_score", "vote"),
     *("remask_count", "remask_pool", "remask_by"),
     *("verifier", "verifier_prompt", "verifier_readout", "question"),
@@ -36,10 +45,11 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
         SettingError: If stated values conflict.
     """
     check_conflicts(request)
-    asked = {*request, *PRESETS[request.get("preset", "default")]}
-    if asked.intersection(_WIDTHS):
+    if request.keys() & _WIDTHS or request.get("preset") in ("fast", "paper"):
         request = {"sampler": "prism", **request}
     levels = _with_preset([request, *inherited, family.defaults, _DECLARED], family)
+    declared = levels.index(_DECLARED)
+    levels.insert(declared, _implied(_merged(levels[:declared])))
     values = _merged(levels)
 
     if values["sampler"] == "plain":
@@ -52,6 +62,7 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
             values[name] = values[bound]
 
     notes = []
+    asked = {*request, *PRESETS[request.get("preset", "default")]}
     if values["sampler"] == "plain" and "sampler" not in request and (idle := sorted(asked & _OF_A_SEARCH)):
         notes.append(no_search(idle))
     if values["temperature"] == 0 and values["initial_width"] > 1:
@@ -69,6 +80,16 @@ def check_conflicts(stated: Level) -> None:
     for name, bound in _UPPER_BOUNDS.items():
         if name in stated and bound in stated and stated[name] > stated[bound]:
             raise SettingError(name, f"can't be above {bound} ({stated[bound]}), got {stated[name]}")
+
+
+def _implied(stated: Level) -> Level:
+    """The defaults that follow from what any level states, so that none of it is left with no effect."""
+    width = stated.get("initial_width", _DECLARED["initial_width"])
+    if stated.get("prune_at", "window" if stated.keys() & _OF_THE_WINDOW else "block") == "window":
+        return _WITH_A_WINDOW | {
+            name: min(_WITH_A_WINDOW[name], width) for name in ("final_width", "survivors")
+        }
+    return {"final_width": width, "quorum": 0 if "final_width" in stated else min(_DECLARED["quorum"], width)}
 
 
 def _merged(levels: Sequence[Level]) -> dict[str, Any]:

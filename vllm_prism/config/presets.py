@@ -2,10 +2,22 @@
 
 from typing import Any
 
+_PAPER = {
+    "prune_at": "window",
+    "prune_margin": 0,
+    "quorum_score": 0.5,
+    "commit_threshold": 0.95,
+    "vote": "majority",
+    "refresh_below": 0.6,
+    "refresh_after": 1,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
-    "fast": {"initial_width": 32, "final_width": 32, "quorum": 1},
+    "fast": {"quorum": 2},
+    "paper": _PAPER,
     "reference": {
+        **_PAPER,
         "window": (0.4, 0.9),
         "prune_interval": 4,
         "commit_threshold": 0.85,

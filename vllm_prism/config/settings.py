@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from vllm_prism.answers.pattern import compile_pattern
+from vllm_prism.answers.pattern import MAX_PATTERN_LENGTH, compile_pattern
 from vllm_prism.config.verifier_prompts import DEFAULT_PROMPTS
 
 MAX_WIDTH = 256
@@ -49,16 +49,24 @@ class Settings(_Options):
 
     sampler: Literal["prism", "plain"] = "plain"
     """`prism` searches; `plain` denoises one trajectory."""
-    preset: Literal["default", "reference", "fast"] = "default"
-    """A named group of settings. `reference` follows the code of PRISM's authors. `fast` starts 32
-    trajectories and finishes them one at a time, until the verifier accepts one."""
+    preset: Literal["default", "fast", "paper", "reference"] = "default"
+    """A named group of settings. `fast` stops sooner. `paper` follows the text of PRISM's paper, and
+    `reference` its authors' code."""
 
     initial_width: Width = 16
-    """How many trajectories start (the paper's N)."""
-    final_width: Width = 8
-    """How many finish and vote (K). Equal to `initial_width`, the search is best-of-N."""
-    survivors: Width = 2
-    """How many trajectories a prune keeps (S). They are then forked up to the width that `decay` gives."""
+    """The most trajectories that start (the paper's N)."""
+    final_width: Width = Field(default_factory=lambda earlier: earlier["initial_width"])
+    """The most that finish and vote (K). Stating it turns the `quorum` off. Stated equal to `initial_width`,
+    the search is best-of-N. Defaults to `initial_width`, and to 8 with a `window`."""
+    prune_at: Literal["block", "window"] = "block"
+    """Trajectories are scored and pruned once, when they have filled their first block; or several times,
+    in the paper's `window`. Stating `window`, `decay` or `prune_interval` chooses that."""
+    prune_margin: Share = 0.5
+    """A prune keeps every trajectory that scores less than this below the best, as far as the width allows.
+    So a verifier that can't tell them apart leaves a plain vote."""
+    survivors: Width = 1
+    """The fewest trajectories that a prune keeps (S). They are forked to replace the others. With a `window`
+    it defaults to 2."""
     decay: Annotated[float, Field(gt=1, le=MAX_WIDTH)] = 1.8
     """How fast the search narrows (d). A prune s steps into the `window` leaves max(K, N / d^s)
     trajectories."""
@@ -66,15 +74,16 @@ class Settings(_Options):
     """When prunes may happen, as (end, start), each the share of the first block's steps that are left. With
     (0.1, 0.6) the window opens when 60% are left, and closes when 10% are."""
     prune_interval: Count = 3
-    """The fewest steps between two prunes (i)."""
+    """The fewest steps between two prunes in the `window` (i)."""
     branching: Literal["even", "by_score"] = "even"
     """Whether survivors get equal numbers of children, or numbers in proportion to their scores."""
-    quorum: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 0
-    """Finish trajectories this many at a time, the most promising first, and stop once this many accepted
+    quorum: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 3
+    """Run trajectories this many at a time, the most promising first, and stop once this many accepted
     candidates agree, or the rest could not change the winner. Their answer wins, whatever the `vote`. 0
     finishes them all."""
-    quorum_score: Share = 0.5
-    """For a `quorum`, a candidate is accepted if the verifier scores it this high."""
+    quorum_score: Share = 0.2
+    """For a `quorum`, a candidate is accepted if the verifier scores it this high. It is low so that only a
+    clear No counts against an agreement."""
 
     block_length: Count = 32
     """Positions in a block. Blocks fill from left to right."""
@@ -83,8 +92,9 @@ class Settings(_Options):
     commit_threshold: Share = 0.95
     """A step also commits every position whose confidence is above this; 1 turns that off. With
     `commit_by="sampled"`, it is the sampled token's probability that counts."""
-    early_commit: Literal["refine", "always"] = "refine"
-    """Whether `commit_threshold` applies only once the `window` has closed, or from the first step."""
+    early_commit: Literal["refine", "always"] = "always"
+    """Whether `commit_threshold` applies only after the last prune, or from the first step. With a `window`
+    it defaults to `refine`."""
     commit_by: Literal["top", "sampled", "entropy", "margin"] = Field(
         default_factory=lambda earlier: "sampled" if earlier["sampler"] == "plain" else "top"
     )
@@ -101,7 +111,7 @@ class Settings(_Options):
 
     task: Literal["auto", "math", "choice", "json", "code", "text"] = "auto"
     """How answers are found and compared. `math` also ends a reply at its first boxed answer."""
-    answer_pattern: str | None = None
+    answer_pattern: Annotated[str, Field(max_length=MAX_PATTERN_LENGTH)] | None = None
     """A regular expression whose last match, or its first group, is the answer."""
     verifier: Literal["self", "external", "confidence", "random"] = "self"
     """What scores a trajectory: the model itself, the operator's `--prism-verifier-model`, the
@@ -114,16 +124,18 @@ class Settings(_Options):
     """Where the model's Yes or No is read: at a mask after the verifier's prompt, or at its last token."""
     question: Annotated[str, Field(max_length=MAX_QUESTION_CHARACTERS)] | None = None
     """The text for `{question}` in that prompt. Defaults to the conversation, or a whole raw prompt."""
-    vote: Literal["majority", "weighted", "best"] = "majority"
+    vote: Literal["majority", "weighted", "best"] = "weighted"
     """The answer with the most candidates wins, or the largest sum of scores, or the best score."""
 
     cache: Literal["adaptive", "exact", "shared"] = "adaptive"
     """What a step recomputes. `exact`: every position. `adaptive`: the current block, and at a refresh every
     position. `shared`: only masks and the last step's commits; the prompt is computed once for all
     trajectories."""
-    refresh_below: Share = 0.6
+    refresh_below: Share = 0.85
     """If no mask's confidence reaches this in a cached step, the KV cache is refreshed and the step is
     taken again. 0 turns that off."""
+    refresh_after: Count = 3
+    """After this many steps in a row below `refresh_below`, the next goes straight to a refresh."""
     trace: bool = False
     """Add each step's widths, entropies, commits, scores and forks to the report."""
 

@@ -32,9 +32,7 @@ class Denoiser:
         self._sequences = itertools.count(1)
         self.num_computed_tokens = 0
 
-    def step(
-        self, trajectories: list[Trajectory], step: int, threshold: float, look_ahead: bool
-    ) -> Rounds[None]:
+    def step(self, trajectories: list[Trajectory], threshold: float, look_ahead: bool) -> Rounds[None]:
         """Commit some of each trajectory's current block. All that share a state must step together.
 
         Args:
@@ -44,7 +42,7 @@ class Denoiser:
         must_refresh = look_ahead or self._canvas.is_exact
         while trajectories:
             groups = self._group(trajectories, must_refresh)
-            rows = [self._row(group, step, look_ahead) for group in groups]
+            rows = [self._row(group, look_ahead) for group in groups]
             predictions = yield rows
             # Those whose cached step was not confident take it again, as a refresh.
             trajectories, must_refresh = [], True
@@ -55,9 +53,8 @@ class Denoiser:
                     trajectories += group.members
                     continue
                 self._commit(group.members, prediction, threshold)
-                for trajectory in group.members:
-                    state = trajectory.state
-                    state.is_unconfident = is_unconfident
+                for state in {trajectory.state for trajectory in group.members}:
+                    state.num_unconfident = state.num_unconfident + 1 if is_unconfident else 0
                     state.last_reads, state.last_prediction = row.reads, prediction
 
     def _group(self, trajectories: list[Trajectory], must_refresh: bool) -> list[_Group]:
@@ -65,10 +62,12 @@ class Denoiser:
         groups: dict[Hashable, _Group] = {}
         for trajectory in trajectories:
             state = trajectory.state
-            is_refresh = must_refresh or state.needs_refresh
+            # One guess often makes the next tokens sure. After a run of them, a cached step would be wasted.
+            is_lost = state.num_unconfident >= self._settings.refresh_after
+            is_refresh = must_refresh or state.starts_block or is_lost
             # A refresh follows from the tokens alone; a cached step also from what its KV cache holds.
             if is_refresh:
-                key: Hashable = state.tokens[self._canvas.answer_start :].tobytes()
+                key: Hashable = state.num_steps, state.tokens[self._canvas.answer_start :].tobytes()
             else:
                 key = state.sequence, state.tokens[state.block[0] :].tobytes()
             if key not in groups:
@@ -76,7 +75,7 @@ class Denoiser:
             groups[key].members.append(trajectory)
         return list(groups.values())
 
-    def _row(self, group: _Group, step: int, look_ahead: bool) -> Row:
+    def _row(self, group: _Group, look_ahead: bool) -> Row:
         canvas, state = self._canvas, group.members[0].state
         if group.is_refresh:
             positions = canvas.refreshed(state.block, state.num_reusable)
@@ -90,7 +89,7 @@ class Denoiser:
             shift=canvas.shift,
             num_sampled=len(state.masked),
             seeds=[trajectory.seed for trajectory in group.members],
-            step=step,
+            step=state.num_steps + 1,
         )
         if canvas.keeps_pages:
             row.sequence = next(self._sequences)

@@ -20,9 +20,10 @@ class DecodeState:
         changed: The positions committed since the KV cache was last written.
         sequence: Names its KV cache, which other states may share.
         num_reusable: How many leading positions of that cache a refresh need not recompute.
-        is_unconfident: Whether its last step was a refresh, and still below `refresh_below`.
+        num_unconfident: How many of its last steps were refreshes, and still below `refresh_below`.
         last_reads: The masks that its last step predicted.
         last_prediction: What it predicted for them.
+        num_steps: How many steps it has taken, which keys its next samples.
         end: How it ended; None while it is unfinished.
     """
 
@@ -37,7 +38,8 @@ class DecodeState:
         self.changed: list[int] = []
         self.sequence: int | None = None
         self.num_reusable = 0
-        self.is_unconfident = False
+        self.num_unconfident = 0
+        self.num_steps = 0
         self.end: End | None = None
         # By position in the answer, as of the step that committed it.
         zeros = array("f", [0]) * (canvas.length - canvas.answer_start)
@@ -67,9 +69,8 @@ class DecodeState:
         return self._steps_in_last_block if self.block == self._last_block else 0
 
     @property
-    def needs_refresh(self) -> bool:
-        # After a refresh that was still unconfident, a cached step would only be thrown away.
-        return self.is_unconfident or self.block != self._last_block
+    def starts_block(self) -> bool:
+        return self.block != self._last_block
 
     def later_masks(self) -> array:
         """The masks after the current block that a step can predict."""
@@ -79,6 +80,7 @@ class DecodeState:
         """Fill some masks with one seed's samples. `chosen` are indexes into `masked`, ascending."""
         sampled_tokens, probabilities = prediction.samples(seed_index)
         self._last_block, self._steps_in_last_block = self.block, self.steps_in_block + 1
+        self.num_steps += 1
         self.changed = [self.masked[index] for index in chosen]
         for index, position in zip(chosen, self.changed, strict=True):
             offset = position - self._canvas.answer_start

@@ -12,4 +12,4 @@ class Trajectory:
     id: int
     seed: int
     state: DecodeState
-    score: float = 0.0
+    score: float | None = None

@@ -24,12 +24,13 @@ def compare(llm: LLM, problems: list[dict[str, str]], seed: int) -> None:
     table = Table("method", title=f"{len(problems)} problems that training never saw (costs are per problem)")
     for heading in ("right", "forwards", "verifier calls", "computed tokens", "seconds for all"):
         table.add_column(heading, justify="right")
-    right = {}
+    right, forks = {}, {}
     for name, settings in METHODS.items():
         start = time.perf_counter()
         reports = _solve(llm, problems, seed, **settings)
         seconds = time.perf_counter() - start
         right[name] = [found.answer == p["answer"] for found, p in zip(reports, problems, strict=True)]
+        forks[name] = [found.forks for found in reports]
         costs = (
             fmean(getattr(found, cost) for found in reports)
             for cost in ("nfe", "verifier_calls", "computed_tokens")
@@ -41,10 +42,8 @@ def compare(llm: LLM, problems: list[dict[str, str]], seed: int) -> None:
     rescued = [
         index for index, is_right in enumerate(right["PRISM"]) if is_right and not right["greedy"][index]
     ]
-    index = rescued[0] if rescued else 0
-    console.print(
-        "\nThe first problem that the search got right and greedy decoding did not:" if rescued else ""
-    )
+    index = max(rescued or [0], key=lambda index: forks["PRISM"][index] > 0)
+    console.print("\nA problem that the search got right and greedy decoding did not:" if rescued else "")
     (traced,) = _solve(llm, [problems[index]], seed + index, trace=True)
     for line in _narrate(problems[index], traced):
         console.print(line, soft_wrap=True)

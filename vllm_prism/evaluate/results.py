@@ -81,7 +81,7 @@ def _steps(reports: Sequence[Record]) -> list[dict[str, Any]]:
     """Each step, over the searches that got that far."""
     by_number = defaultdict(list)
     for report in reports:
-        # A quorum repeats a step's number for each group that it resumes. The first group's entry counts.
+        # In format 1, a quorum repeats a step's number for each group that it resumes. The first counts.
         for number, step in {step["step"]: step for step in reversed(report["trace"])}.items():
             by_number[number].append(step)
     return [

@@ -16,6 +16,8 @@ from vllm_prism.fingerprint import FREE_ARGUMENTS, changes, engine_fingerprint, 
 
 FORMAT = 2
 _FORMATS = (1, FORMAT)
+# The demo model of 0.1.0 also stated search settings, which saved reports repeat. It is otherwise today's.
+_SAME_CHECKPOINT = {"checkpoint 47fae2cd6b1878b8": "checkpoint c5d3e6b2c2081c40"}
 
 
 class Log:
@@ -132,7 +134,7 @@ def locked(directory: Path) -> Iterator[None]:
 
 def _format_1_setup(task: Any, model: Any, engine_arguments: Mapping[str, Any]) -> dict[str, Any]:
     engine = {f"engine {name}": engine_arguments[name] for name in engine_arguments.keys() - FREE_ARGUMENTS}
-    return {"task": task, "model": model, **engine}
+    return {"task": task, "model": _SAME_CHECKPOINT.get(model, model), **engine}
 
 
 def _format_1_name(model: str) -> str:

@@ -1,4 +1,4 @@
-"""Forking a prune's survivors: who gets a child, and what the child masks again."""
+"""A prune: who survives it, who gets a child, and what the child masks again."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,19 @@ from vllm_prism.decoding import seeds
 from vllm_prism.decoding.trajectory import Trajectory
 
 
+def choose_survivors(scored: list[Trajectory], target: int, settings: Settings) -> list[Trajectory]:
+    """The best few, and any that the verifier does not clearly put below the best; best first."""
+    ranked = sorted(scored, key=lambda trajectory: -(trajectory.score or 0))
+    floor = (ranked[0].score or 0) - settings.prune_margin
+    num_close = sum((trajectory.score or 0) > floor for trajectory in ranked)
+    return ranked[: min(max(settings.survivors, num_close), target)]
+
+
 def choose_parents(survivors: list[Trajectory], target: int, settings: Settings) -> Iterator[Trajectory]:
     """The parent of each new child: whichever survivor has fewest descendants for its weight."""
     weights = [1.0] * len(survivors)
     if settings.branching == "by_score" and survivors[0].score:
-        weights = [survivor.score for survivor in survivors]
+        weights = [survivor.score or 0 for survivor in survivors]
     counts = [1] * len(survivors)
     for _ in range(target - len(survivors)):
         index = max(range(len(survivors)), key=lambda index: weights[index] / (counts[index] + 0.5))

@@ -15,7 +15,7 @@ def caveats(candidates: list[Candidate], vote: Vote, settings: Settings) -> Iter
         yield f"every candidate was cut off at max_tokens ({settings.max_tokens})"
     if len(candidates) > 1 and len({candidate.text for candidate in candidates}) == 1:
         yield "every candidate has the same text, so the vote had nothing to choose from"
-    if not settings.quorum or not vote.groups:
+    if not settings.quorum or not vote.groups or vote.task == "prose":
         return
     scores, totals = [candidate.score for candidate in candidates], list(vote.votes.values())
     if not has_quorum(vote.groups[0], scores, settings):

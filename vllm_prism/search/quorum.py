@@ -9,37 +9,37 @@ from vllm_prism.decoding.trajectory import Trajectory
 
 
 class Paused:
-    """The trajectories that wait their turn, in groups that have taken the same number of steps."""
+    """The trajectories that wait their turn. Those that run together are a *wave*.
+
+    Twins, which have the same tokens, count as one: that is what they cost while they stay so.
+    """
 
     def __init__(self, quorum: int) -> None:
-        self._quorum = quorum
-        self._groups: list[tuple[int, list[list[Trajectory]]]] = []
+        self._wave_width = quorum
+        self._waiting: list[Trajectory] = []
 
-    def narrow(self, trajectories: list[Trajectory], step: int) -> list[Trajectory]:
-        """Pause all but the `quorum` most promising, and return those.
-
-        Twins, which have the same tokens, count as one: that is what they cost while they stay so.
-        """
-        if not self._quorum or len(trajectories) <= self._quorum:
-            return trajectories
+    def narrow(self, wave: list[Trajectory]) -> list[Trajectory]:
+        """Pause the least promising of a wave that has grown too wide, and return the others."""
+        if not self._wave_width or len(wave) <= self._wave_width:
+            return wave
         twins: dict[bytes, list[Trajectory]] = {}
-        for trajectory in trajectories:
+        for trajectory in wave:
             twins.setdefault(trajectory.state.tokens.tobytes(), []).append(trajectory)
+        if len(twins) <= self._wave_width:
+            return wave
         ranked = sorted(twins.values(), key=_promise, reverse=True)
-        if rest := ranked[self._quorum :]:
-            self._groups.append((step, rest))
-        return list(chain.from_iterable(ranked[: self._quorum]))
+        self._waiting += chain.from_iterable(ranked[self._wave_width :])
+        return list(chain.from_iterable(ranked[: self._wave_width]))
 
-    def resume(self) -> tuple[int, list[Trajectory]]:
-        """Take out the group with the most promising trajectory. Returns its step, too."""
-        best = max(range(len(self._groups)), key=lambda index: _promise(self._groups[index][1][0]))
-        step, ranked = self._groups.pop(best)
-        return step, list(chain.from_iterable(ranked))
+    def resume(self, wave_width: int) -> list[Trajectory]:
+        """The next wave."""
+        waiting, self._waiting, self._wave_width = self._waiting, [], wave_width
+        return self.narrow(waiting)
 
 
 def _promise(twins: list[Trajectory]) -> tuple[float, float]:
     """The verifier's score, if there was a prune, and then how likely the tokens were."""
-    return twins[0].score, twins[0].state.log_probability()
+    return twins[0].score or 0, twins[0].state.log_probability()
 
 
 def has_quorum(members: Sequence[int], scores: Sequence[float], settings: Settings) -> bool:
@@ -60,6 +60,11 @@ def is_settled(vote: Vote, scores: Sequence[float], num_unfinished: int, setting
     # A candidate adds at most 1 to a count, or to a sum of scores.
     lead, runner_up = [*vote.votes.values(), 0][:2]
     return settings.vote != "best" and vote.task != "prose" and lead - runner_up > num_unfinished
+
+
+def next_wave_width(vote: Vote, scores: Sequence[float], settings: Settings) -> int:
+    """Free prose never agrees, so it gains nothing by waiting."""
+    return settings.initial_width if vote.task == "prose" else settings.quorum
 
 
 def _num_accepted(members: Sequence[int], scores: Sequence[float], settings: Settings) -> int:

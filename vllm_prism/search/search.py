@@ -14,12 +14,12 @@ from vllm_prism.decoding.rows import Rounds
 from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import End, StopChecker, StopParams
 from vllm_prism.decoding.trajectory import Trajectory
-from vllm_prism.search.branching import choose_parents, choose_remasked
+from vllm_prism.search.branching import choose_parents, choose_remasked, choose_survivors
 from vllm_prism.search.caveats import caveats
-from vllm_prism.search.quorum import Paused, has_quorum, is_settled
+from vllm_prism.search.quorum import Paused, has_quorum, is_settled, next_wave_width
 from vllm_prism.search.report import Candidate, SearchReport
 from vllm_prism.search.request import SearchRequest
-from vllm_prism.search.schedule import Schedule
+from vllm_prism.search.schedule import Step, is_worth_a_prune, schedule_for
 from vllm_prism.search.trace import Trace
 from vllm_prism.verifiers import verifier_for
 from vllm_prism.verifiers.base import Hypothesis
@@ -42,7 +42,8 @@ class Search:
         self._request = request
         self._settings = settings = request.settings
         self.canvas = Canvas(len(prompt), settings, model.conventions)
-        self._schedule = Schedule(settings)
+        self._schedule = schedule_for(settings, self.canvas)
+        self._paused = Paused(settings.quorum)
         self._stops = StopChecker(model.vocabulary, settings, stops, request.prefill)
         self._denoiser = Denoiser(settings, self.canvas, self._stops)
         self._verifier = verifier_for(settings)(model, request.verifier_prompt)
@@ -80,74 +81,84 @@ class Search:
         blank.sequence, blank.num_reusable = sequence, num_tokens
 
     def run(self) -> Rounds[Outcome]:
-        step = yield from self._explore_and_thin()
-        paused, group = Paused(self._settings.quorum), self._unfinished
+        wave = self._unfinished
         while True:
-            yield from self._refine(group, step, paused)
+            wave = yield from self._explore_and_thin(wave)
+            yield from self._refine(wave)
             vote = yield from self._vote()
             if not self._unfinished or is_settled(vote, self._scores, self.width, self._settings):
                 break
-            step, group = paused.resume()
+            wave = self._paused.resume(next_wave_width(vote, self._scores, self._settings))
         self._num_pruned += len(self._unfinished)
         self._unfinished = []
 
         winner = self._finished[vote.index]
         return Outcome(self._report(vote), winner.trajectory.state.settled.tolist(), winner.end)
 
-    def _explore_and_thin(self) -> Rounds[int]:
-        """Step all trajectories together until none is left to prune. Returns the last step taken."""
-        step, last_prune = 0, None
-        while self.width > self._settings.final_width:
-            step += 1
-            target = self._schedule.prune_target(step, self.width, last_prune)
-            yield from self._step(self._unfinished, step, look_ahead=target is not None)
-            if target is not None and self.width > target:
-                yield from self._thin(step, target)
-                last_prune = step
-        return step
+    def _explore_and_thin(self, wave: list[Trajectory]) -> Rounds[list[Trajectory]]:
+        """Step a wave until no prune awaits it, and return what is left of it."""
+        while wave and (step := self._schedule.plan(wave)):
+            yield from self._step(step)
+            if step.target is not None:
+                kept = yield from self._thin(_unfinished(step.moving), step.target)
+                wave = _replaced(wave, step.moving, kept)
+            wave = _unfinished(wave)
+            # To leave the best K of N, a prune must see them all.
+            if self.width <= self._settings.final_width:
+                wave = self._paused.narrow(wave)
+        return wave
 
-    def _refine(self, group: list[Trajectory], step: int, paused: Paused) -> Rounds[None]:
-        """Finish all of the group that a quorum does not pause, and score the new candidates."""
-        while group := paused.narrow([trajectory for trajectory in group if not trajectory.state.end], step):
-            step += 1
-            yield from self._step(group, step, look_ahead=False)
+    def _refine(self, wave: list[Trajectory]) -> Rounds[None]:
+        """Finish all of a wave that a quorum does not pause, and score the new candidates."""
+        while wave := self._paused.narrow(_unfinished(wave)):
+            yield from self._step(Step(wave, "refine"))
         unscored = self._finished[len(self._scores) :]
         self._scores += yield from self._verifier.score(unscored, step=0)
 
-    def _step(self, moving: list[Trajectory], step: int, look_ahead: bool) -> Rounds[None]:
-        yield from self._denoiser.step(moving, step, self._schedule.threshold(step), look_ahead)
-        self._nfe += len(moving)
-        if ended := [trajectory for trajectory in moving if trajectory.state.end]:
+    def _step(self, step: Step) -> Rounds[None]:
+        settings = self._settings
+        commits_early = settings.early_commit == "always" or step.stage == "refine"
+        threshold = settings.commit_threshold if commits_early else 1
+        yield from self._denoiser.step(step.moving, threshold, look_ahead=step.target is not None)
+        self._nfe += len(step.moving)
+        if ended := [trajectory for trajectory in step.moving if trajectory.state.end]:
             self._finished += self._hypotheses(ended)
-            self._unfinished = [trajectory for trajectory in self._unfinished if not trajectory.state.end]
+            self._unfinished = _unfinished(self._unfinished)
         if self._trace:
-            self._trace.stepped(step, self._schedule.stage(step), moving)
+            self._trace.stepped(step.stage, step.moving)
 
-    def _thin(self, step: int, target: int) -> Rounds[None]:
-        """Keep the best few, and fork them back up to `target`."""
-        hypotheses = self._hypotheses(self._unfinished)
+    def _thin(self, rivals: list[Trajectory], target: int) -> Rounds[list[Trajectory]]:
+        """Keep the best, and fork them to replace the others. Returns the survivors and their children."""
+        settings = self._settings
+        if not is_worth_a_prune(len(rivals), target, settings):
+            return rivals
+        step = rivals[0].state.num_steps
+        hypotheses = self._hypotheses(rivals)
         scores = yield from self._verifier.score(hypotheses, step)
-        for trajectory, score in zip(self._unfinished, scores, strict=True):
+        for trajectory, score in zip(rivals, scores, strict=True):
             trajectory.score = score
-        ranked = sorted(self._unfinished, key=lambda trajectory: -trajectory.score)
-        survivors = ranked[: min(self._settings.survivors, target)]
-        self._num_pruned += len(ranked) - len(survivors)
+        survivors = choose_survivors(rivals, target, settings)
+        self._num_pruned += len(rivals) - len(survivors)
         if self._trace:
             self._trace.scored(hypotheses, scores, survivors)
 
-        self._unfinished = survivors[:]
-        for parent in choose_parents(survivors, target, self._settings):
-            self._fork(parent, step)
+        # Where trajectories wait their turn, a quorum of them is all that a wave needs.
+        width = target if len(rivals) > target else min(len(rivals), settings.quorum)
+        kept = survivors[:]
+        for parent in choose_parents(survivors, width, settings):
+            kept.append(self._fork(parent, len(kept)))
+        self._unfinished = _replaced(self._unfinished, rivals, kept)
+        return kept
 
-    def _fork(self, parent: Trajectory, step: int) -> None:
-        seed = seeds.derive(parent.seed, step, self.width)
+    def _fork(self, parent: Trajectory, place: int) -> Trajectory:
+        seed = seeds.derive(parent.seed, parent.state.num_steps, place)
         child = Trajectory(next(self._ids), seed, parent.state.copy(), parent.score)
         remasked = choose_remasked(child, self._settings)
         child.state.remask([self.canvas.answer_start + offset for offset in remasked])
-        self._unfinished.append(child)
         self._num_forks += 1
         if self._trace:
             self._trace.forked(parent, child, remasked)
+        return child
 
     def _hypotheses(self, trajectories: list[Trajectory]) -> list[Hypothesis]:
         answers = {}
@@ -198,3 +209,14 @@ class Search:
             notes=[*self._request.notes, *vote.notes, *caveats(candidates, vote, self._settings)],
             trace=self._trace.steps if self._trace else None,
         )
+
+
+def _unfinished(trajectories: list[Trajectory]) -> list[Trajectory]:
+    return [trajectory for trajectory in trajectories if not trajectory.state.end]
+
+
+def _replaced(
+    trajectories: list[Trajectory], old: list[Trajectory], new: list[Trajectory]
+) -> list[Trajectory]:
+    gone = set(old)
+    return [trajectory for trajectory in trajectories if trajectory not in gone] + new

@@ -16,9 +16,9 @@ class Trace:
         self._start = answer_start
         self.steps: list[dict[str, Any]] = []
 
-    def stepped(self, step: int, stage: str, moved: list[Trajectory]) -> None:
+    def stepped(self, stage: str, moved: list[Trajectory]) -> None:
         entries = [self._entry(trajectory) for trajectory in moved]
-        summary = {"step": step, "stage": stage, "width": len(moved)}
+        summary = {"step": len(self.steps) + 1, "stage": stage, "width": len(moved)}
         entropy = fmean(entry["entropy"] for entry in entries)
         self.steps.append(summary | {"entropy": entropy, "trajectories": entries, "scores": [], "forks": []})
 

@@ -138,7 +138,7 @@ class Admission:
             return
         (settings, notes, stated, inherited), params.resolution = params.resolution, None
         conversation = conversation or self._read(prompt, chat_template)
-        notes = [*notes, *conversation.notes, *self._check_masks(prompt, conversation.prefill)]
+        notes = [*notes, *self._check_masks(prompt, conversation.prefill)]
         room = self._room(settings, len(prompt))
         verifier_prompt, num_left_out = self._verifier_prompt(
             settings, conversation, min(room, settings.max_tokens)
@@ -168,7 +168,7 @@ class Admission:
         )
         request = SearchRequest(
             settings=settings,
-            notes=notes,
+            notes=notes + conversation.notes,
             question=conversation.question,
             prefill=conversation.prefill,
             verifier_prompt=verifier_prompt,

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 from collections.abc import Iterable
-from dataclasses import replace
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -16,8 +15,6 @@ def render_page(question: str, report: SearchReport, control_tokens: Iterable[st
     """The page of a report that has a trace. `control_tokens` are shown as a sign, not spelt out."""
     if not report.trace:
         raise ValueError("the report has no trace; search with trace=True")
-    # A quorum resumes paused trajectories at their own step. The page shows steps in the order that they ran.
-    report = replace(report, trace=[step | {"step": number} for number, step in enumerate(report.trace, 1)])
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,

@@ -14,15 +14,7 @@ from vllm_prism.models import LLaDAConfig
 
 SEARCH_SETTINGS = {
     "max_tokens": MAX_TOKENS,
-    "temperature": 1.0,
-    "task": "math",
     "block_length": BLOCK_LENGTH,
-    # Early commit makes the guess within three steps, so this window prunes once, after the fourth.
-    "window": [0.75, 0.85],
-    "early_commit": "always",
-    "commit_threshold": 0.85,
-    "refresh_below": 0.85,
-    "vote": "weighted",
     "verifier_prompt": VERIFIER_PROMPT,
 }
 
