@@ -151,6 +151,8 @@ def test_a_pattern_that_backtracks_without_end_is_given_up():
         ),
         ("bash", "rm -r /tmp/x", "# Clean up\nrm  -r /tmp/x", "rm -r /tmp /x"),
         ("js", "f(a + b);", "f(a+b); // sum", "f(a - b);"),
+        ("js", r"f(/\//, 'a')", r"f(/\//,'a')", r"f(/\//, 'b')"),
+        ("json", '{"a": 1}\n{"a": 2}', '{"a":1}\n{"a":2}', '{"a": 3}\n{"a": 2}'),
         ("yaml", "a:\n  b: 1", "a:\n  b: 1  \n", "a:\nb: 1"),
         (
             "python",
@@ -178,6 +180,8 @@ def test_of_those_that_agree_a_finished_one_is_returned():
             ["The capital is Bern. It is old.", "The capital is Bern, on the Aare."],
             {"Bern": 2},
         ),
+        ("How much do 5 cost?", ["So she pays $20 for the 5.", "So 5 cost $20."], {"20": 2}),
+        ("", ["👍", "👍", "👎"], {"👍": 2, "👎": 1}),
         ("", ['{"a": 1,}', '{"a": 1,}', '{"a": 2}'], {'{"a": 2}': 1}),
         ("", ["```sql\nDELETE FROM t\n```\nNow:\n```sql\nSELECT * FROM t\n```"], {"DELETE FROM t": 1}),
         (

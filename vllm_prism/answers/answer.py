@@ -9,12 +9,12 @@ Kind = Literal[
 
 
 class Answer(NamedTuple):
-    """Answers of one `kind` and `value` are equal, unless their units differ.
+    """Answers of one `kind` and `value` are equal, unless their units or qualifiers differ.
 
     Attributes:
         text: How it is shown. An expression's `value` is its LaTeX.
         unit: In one spelling; empty if it has none.
-        variable: The x of "x = 5", which tells two numbers apart where no unit does.
+        qualifier: What else it is said of: the x of "x = 5", or the north of "5 km north".
         label: The words that follow a choice's letter.
     """
 
@@ -22,9 +22,11 @@ class Answer(NamedTuple):
     kind: Kind
     value: Hashable
     unit: str = ""
-    variable: str = ""
+    qualifier: str = ""
     label: str = ""
 
     @property
-    def text_with_unit(self) -> str:
-        return f"{self.text} {self.unit}" if self.unit else self.text
+    def in_full(self) -> str:
+        """With the unit and the qualifier, where `text` leaves them out."""
+        qualifier = "" if self.qualifier in self.text else self.qualifier
+        return " ".join(filter(None, (self.text, self.unit, qualifier)))

@@ -16,7 +16,7 @@ _COURTESY = (
     r"sure(?: thing)?|ok(?:ay)?|certainly|of course|got it|understood|hmm+|well|sorry|thanks|thank you"
 )
 _STUB = re.compile(
-    rf"[\W_]*+(?:(?:{_COURTESY}|n/a|unknown|unclear|summary|answer|response)[\W_]*+)*+"
+    rf"[\s!-/:-@\[-`{{-~…。]*+(?:(?:{_COURTESY}|n/a|unknown|unclear|summary|answer|response)[\W_]*+)*+"
     r"(?:here(?:'s| is| are| you go)\b[^:\n]*+:?)?",
     re.IGNORECASE,
 )

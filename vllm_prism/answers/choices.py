@@ -11,15 +11,15 @@ _LETTER = re.compile(
     rf"(?:{_NAMING} ?[(\[]?(?P<named>[A-Ja-j])(?![A-Za-z])[)\].:]?"
     r"|[(\[]{1,2} ?(?P<bracketed>[A-Ja-j]) ?[)\]]{1,2}[.:]?(?![(\w])"
     r"|(?P<closed>[A-Ja-j])\)"
-    # "J. Smith" is a name, and "E. coli" a species.
-    r"|(?P<bare>[A-J])(?:\Z|[:,] ?|\. (?![a-z]{4}\Z|[A-Z]\.)(?<![F-J]\. )| - | ?(?=\(.*[a-z\d])"
+    # "J. Smith" is a name.
+    r"|(?P<bare>[A-J])(?:\Z|[:,] ?|\. (?![A-Z]\.)(?<![F-J]\. )| - | ?(?=\(.*[a-z\d])"
     r"| (?=because|since|is (?:the |correct|right))|(?=[ぁ-힣])))"
 )
 # "A and C" is another answer than "A".
 _ANOTHER_LETTER = re.compile(r"[ ,]*+(?:(?:and|or|&|和) ?)?\(?[A-J]\)?(?:[,.]|\Z| (?:and|or|are)\b)")
 _OPTION = re.compile(r"(?:^|(?<=\s))(?:\(([A-Ja-j])\)|([A-Ja-j])[.):])[ \t]")
-_MENTION = re.compile(rf"{_NAMING} \(?([A-J])\b|(?<![\w)])\(?([A-J])\)")
-_DENIAL = re.compile(r"\b(?:not|incorrect|wrong|false|neither)\b|n't", re.IGNORECASE)
+_MENTION = re.compile(rf"{_NAMING} \(?([A-J])\b|(?<![\w)])\(?([A-J])(?:\)|(?<=[a-z,] .)\.?\Z)")
+_DENIAL = re.compile(r"\b(?:not|incorrect|wrong|false|neither|ruled out|eliminated?)\b|n't", re.IGNORECASE)
 _MAX_OPTION_LENGTH = 200
 
 
@@ -32,7 +32,11 @@ def match_choice(words: str) -> Answer | None:
     letter = _LETTER.match(words)
     if not letter or _ANOTHER_LETTER.match(words, letter.end()):
         return None
-    return choice(letter[str(letter.lastgroup)], words[letter.end() :].strip())
+    answer = choice(letter[str(letter.lastgroup)], words[letter.end() :].strip())
+    if letter["named"] and answer.label[:1].islower() and _DENIAL.search(answer.label):
+        return None
+    # "C. elegans" may be a species, and so differ from "C. difficile".
+    return answer._replace(qualifier=answer.label) if re.fullmatch(r"[A-J]\. [a-z]{4,}", words) else answer
 
 
 def find_options(question: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ from vllm_prism.answers import symbolic
 from vllm_prism.answers.answer import Answer
 
 _Value = tuple[str, Hashable]
-Key = tuple[_Value, str]
+Key = tuple[_Value, str, str]
 
 
 def same_answer(first: Answer | None, second: Answer | None) -> bool | None:
@@ -26,20 +26,21 @@ def answer_keys(answers: Sequence[Answer]) -> tuple[list[Key], str | None]:
     if needs_algebra(answers):
         merged, miss = _merge_expressions([value for value, _ in Counter(values).most_common()])
         values = [merged.get(value, value) for value in values]
-    with_unit = {value for value, answer in zip(values, answers, strict=True) if answer.unit}
-    qualified = [
-        (value, answer.unit if value in with_unit else answer.variable)
-        for value, answer in zip(values, answers, strict=True)
-    ]
-    # A value with no unit joins the commonest, so that it never bridges two.
-    counts = Counter(key for key in qualified if key[1])
-    commonest = dict(sorted(counts, key=lambda key: (counts[key], key[1])))
-    return [(value, unit or commonest.get(value, "")) for value, unit in qualified], miss
+    units = _filled(values, [answer.unit for answer in answers])
+    qualifiers = _filled(values, [answer.qualifier for answer in answers])
+    return list(zip(values, units, qualifiers, strict=True)), miss
 
 
 def needs_algebra(answers: Sequence[Answer]) -> bool:
     values = {(answer.kind, answer.value) for answer in answers if answer.kind in ("number", "expression")}
     return len(values) > 1 and any(kind == "expression" for kind, _ in values)
+
+
+def _filled(values: list[_Value], units: list[str]) -> list[str]:
+    """A value with no unit takes the commonest that it has elsewhere, so that it never bridges two."""
+    counts = Counter(pair for pair in zip(values, units, strict=True) if pair[1])
+    commonest = dict(sorted(counts, key=lambda pair: (counts[pair], pair[1])))
+    return [unit or commonest.get(value, "") for value, unit in zip(values, units, strict=True)]
 
 
 def _merge_expressions(values: list[_Value]) -> tuple[dict[_Value, _Value], str | None]:

@@ -56,7 +56,7 @@ class Reader:
         return task, [answers.get(reply) for reply in replies]
 
     def _by_letter(self, answers: dict[Reply, Answer | None]) -> dict[Reply, Answer | None]:
-        """An answer in an option's words counts for its letter. Any other is none."""
+        """An option's words count for its letter. Where a letter was asked for, any other answer is none."""
         chosen = [answer for answer in answers.values() if answer and answer.kind == "choice"]
         options = self._question.options.items() or {(answer.text, answer.label) for answer in chosen}
         letters: dict[object, set[str]] = {}
@@ -68,7 +68,9 @@ class Reader:
             if not answer or answer.kind == "choice":
                 return answer
             found = letters.get((answer.kind, answer.value), ())
-            return choice(*found) if len(found) == 1 else None
+            if len(found) == 1:
+                return choice(*found)
+            return None if self._question.options or self._task == "choice" else answer
 
         return {reply: lettered(answer) for reply, answer in answers.items()}
 

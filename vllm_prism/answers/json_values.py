@@ -24,18 +24,23 @@ def json_answer(outside: str, blocks: Sequence[Block], or_scalar: bool) -> Answe
 
 
 def _last_value(text: str, or_scalar: bool) -> Answer | None:
-    answer, end = None, 0
+    # Values with nothing between them are JSON Lines, and one answer.
+    lines: list[Hashable] = []
+    start = end = scanned = 0
     try:
-        while found := _START.search(text, end):
-            value, end = _DECODER.raw_decode(text, found.end())
-            if text[end : end + 1] in ("", "\n", "\r", ".") or isinstance(value, dict):
-                answer = Answer(text[found.end() : end], "json", _frozen(value))
-        if or_scalar and not answer:
-            return Answer(text, "json", _frozen(_DECODER.decode(text)))
+        while found := _START.search(text, scanned):
+            value, scanned = _DECODER.raw_decode(text, found.end())
+            if isinstance(value, dict) or text[scanned : scanned + 1] in ("", "\n", "\r", "."):
+                if not lines or text[end : found.end()].strip():
+                    lines, start = [], found.end()
+                lines.append(_frozen(value))
+                end = scanned
+        if or_scalar and not lines:
+            lines, end = [_frozen(_DECODER.decode(text))], len(text)
     except (ValueError, ArithmeticError, RecursionError):
         # What follows could be the inside of a broken value.
         pass
-    return answer
+    return Answer(text[start:end], "json", tuple(lines)) if lines else None
 
 
 def _frozen(value: Any) -> Hashable:

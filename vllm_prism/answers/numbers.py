@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
-from vllm_prism.answers.units import match_unit
+from vllm_prism.answers.units import find_direction, match_unit
 
 # Longer digits, or a larger exponent, would take too long to write out.
 _MAX_DIGITS = 1000
@@ -62,6 +62,7 @@ class Quantity(NamedTuple):
     spelling: str
     unit: str
     is_unit_known: bool
+    qualifier: str
     start: int
     end: int
 
@@ -134,11 +135,11 @@ def _quantity(number: re.Match[str]) -> Quantity | None:
         value, spelling = -value, f"-{spelling}"
     unit = match_unit(number.string, number.end())
     end = unit.end if unit else number.end()
+    name, is_known = (unit.name, unit.is_known) if unit else ("", True)
+    qualifier = find_direction(number.string, number.end()) or (unit.adjective if unit else "")
     if currency := number["currency"] or number["late_currency"]:
-        return Quantity(value, spelling, currency.strip(), True, number.start(), end)
-    return Quantity(
-        value, spelling, unit.name if unit else "", not unit or unit.is_known, number.start(), end
-    )
+        name, is_known = currency.strip(), True
+    return Quantity(value, spelling, name, is_known, qualifier, number.start(), end)
 
 
 def _magnitude(number: re.Match[str]) -> Fraction | None:

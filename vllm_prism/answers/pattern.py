@@ -30,7 +30,10 @@ class AnswerPattern:
     """Matches the candidates of one vote, within one budget."""
 
     def __init__(self, pattern: str) -> None:
-        self._pattern = compile_pattern(pattern)
+        try:
+            self._pattern = compile_pattern(pattern)
+        except ValueError as error:
+            raise ValueError(f"answer_pattern: {error}") from None
         self._seconds_left = SECONDS_PER_VOTE
 
     @property

@@ -23,7 +23,7 @@ _BLOCK_COMMENT = r"/\*(?:[^*]|\*(?!/))*+(?:\*/)?"
 # Comments match outside the group, and so come out empty.
 _TOKENS = {
     "sql": re.compile(rf"--[^\n]*+|{_BLOCK_COMMENT}|({_STRING}|\w++|[^\s;])"),
-    "braces": re.compile(rf"//[^\n]*+|{_BLOCK_COMMENT}|({_STRING}|\w++|\+\+|--|[^\s])"),
+    "braces": re.compile(rf"//[^\n]*+|{_BLOCK_COMMENT}|(\\.|{_STRING}|\w++|\+\+|--|[^\s])"),
     "shell": re.compile(rf"#[^\n]*+|\\\n|^\$ |((?:{_STRING}|[^\s'\"`])++|\n(?![\n#]))", re.MULTILINE),
 }
 

@@ -1,10 +1,12 @@
 """What a question tells of its answer."""
 
 import re
+from fractions import Fraction
 from functools import cached_property
 
 from vllm_prism.answers.choices import find_options
 from vllm_prism.answers.notation import normal_text
+from vllm_prism.answers.numbers import find_quantities
 from vllm_prism.answers.programs import open_code
 
 # What is asked stands at one end of a long prompt.
@@ -35,6 +37,10 @@ class Question:
     @cached_property
     def words(self) -> set[str]:
         return {"it", "the", *normal_text(self._ends).split()} if self.text else set()
+
+    @cached_property
+    def numbers(self) -> set[Fraction]:
+        return {quantity.value for quantity in find_quantities(self._ends)}
 
     @cached_property
     def wants_name(self) -> bool:

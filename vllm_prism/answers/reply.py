@@ -175,7 +175,9 @@ class Reply:
 
     @cached_property
     def _last_number(self) -> Answer | None:
-        answers = (statements.concluding_answer(sentence, or_any_number=True) for sentence in self._closing)
+        answers = (
+            statements.concluding_answer(sentence, True, self._question.numbers) for sentence in self._closing
+        )
         return next(filter(None, answers), None)
 
     @property

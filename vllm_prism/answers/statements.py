@@ -4,7 +4,8 @@ Each search is linear in the text, and only a bounded part of what it finds is r
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from fractions import Fraction
 
 from vllm_prism.answers.answer import Answer
 from vllm_prism.answers.boxes import Box, find_boxes, is_placeholder
@@ -52,6 +53,11 @@ _CLOSING_FORMULA = re.compile(r"(?:\\[(\[]((?:[^\\]|\\(?![()\[\]]))++)\\[)\]]|\$
 # It goes through the options in turn, or is only the "A:" of a transcript.
 _PICKS_NONE = re.compile(r"\n\W{0,3}[A-Ja-j][.):] | \(?[B-J]\) .{1,80} \(?[C-J]\) |\AA:\Z")
 _NAME = re.compile(r"[A-Z]\w++(?: [A-Z]\w++){0,3}(?=,|\.?\Z)")
+# A remark in brackets, or a number that is denied.
+_ASIDE = re.compile(r"(?<=\w) \((?=[^()]*[a-z]{3})[^()]*+\)|\bnot [-$]?[\d.,/]++")
+_SPAN = re.compile(r"\b(?:after|over|across|during)(?: the| all)? \Z")
+_SCENE = re.compile(r"\b(?:in|for|on|of|from|with|to)(?: [a-z]++)? \Z")
+_DISOWNED = re.compile(r"\bbut\b.{0,30}\b(?:wrong|incorrect)\b")
 _TAG = re.compile(r"</?[a-z_]{3,}+>")
 _BOLD = re.compile(r"\*\*([^*]++)\*\*")
 _AFTERTHOUGHT = re.compile(
@@ -103,7 +109,7 @@ def stated_answer(text: str) -> Answer | None:
         statement, *more = sentences(text[link.end() : link.end() + _MAX_STATEMENT_LENGTH]) or [""]
         # "Answer:" also heads a whole solution.
         is_heading = more and not re.search("[a-z]", link[0]) and _STARTS_WORKING.match(statement)
-        if is_heading or is_placeholder(statement) or statement.endswith(":"):
+        if is_heading or is_placeholder(statement) or statement.endswith(":") or _DISOWNED.search(statement):
             continue
         answer = read_value(statement, writes_decimal_commas(before + word[0]))
         if answer and (answer.kind != "text" or (_is_short(answer.text) and not _NO_ANSWER.match(statement))):
@@ -115,7 +121,7 @@ def stated_answer(text: str) -> Answer | None:
 def bare_answer(text: str) -> Answer | None:
     """A reply that is only a value, or that opens with a choice, or with yes or no."""
     text = text.strip()
-    first, *others = sentences(text[:_MAX_STATEMENT_LENGTH]) or [""]
+    first, *others = sentences(text[:_MAX_STATEMENT_LENGTH]) or [text[:_MAX_STATEMENT_LENGTH]]
     if verdict := match_verdict(as_words(tidy(first))):
         return None if verdict.kind == "choice" and _PICKS_NONE.search(text) else verdict
     answer = None if others or len(text) > _MAX_STATEMENT_LENGTH else read_value(first)
@@ -149,16 +155,25 @@ def closing_sentences(text: str, count: int) -> list[str]:
     ]
 
 
-def concluding_answer(sentence: str, or_any_number: bool) -> Answer | None:
-    """The formula that a sentence ends on, else its number in bold, else its last amount."""
+def concluding_answer(sentence: str, or_any_number: bool, given: Container[Fraction] = ()) -> Answer | None:
+    """The formula that a sentence ends on, else its number in bold, else its last amount.
+
+    Args:
+        given: The question's own numbers. In "72 clips in the 2 months", they only set the scene.
+    """
     if formula := _CLOSING_FORMULA.search(sentence):
         answer = read_value((formula[1] or formula[2]).rpartition("=")[2])
         if answer and answer.kind in ("number", "expression"):
             return answer
     for part in (*_BOLD.findall(sentence)[-1:], sentence):
         words = in_english_digits(as_words(tidy(part)), writes_decimal_commas(sentence))
-        words = re.sub(r"(?<=\w) \((?=[^()]*[a-z]{3})[^()]*+\)", "", words)
-        if found := list(amounts(words)) or list(find_quantities(words) if or_any_number else ()):
+        words = _ASIDE.sub("", words)
+        found = list(amounts(words)) or list(find_quantities(words) if or_any_number else ())
+        while len(found) > 1 and "=" not in (between := words[found[-2].end : found[-1].start]):
+            if not (_SPAN.search(between) or (found[-1].value in given and _SCENE.search(between))):
+                break
+            found.pop()
+        if found:
             return as_number(found[-1])
     return None
 

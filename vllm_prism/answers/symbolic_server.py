@@ -33,6 +33,7 @@ _MAX_MAGNITUDE = 10_000
 _DIGITS = 400
 
 _LITERAL = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
+_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+")
 _READING = math_verify.LatexExtractionConfig(boxed_match_priority=0)
 # Left to itself it drops units, and any letter that could be one.
 _WITH_UNITS = dataclasses.replace(_READING.normalization_config, units=False)
@@ -91,6 +92,10 @@ def _read(latex: str) -> tuple[Any, Any]:
 
 
 def _equal(first: str, second: str) -> bool:
+    # math-verify reads X and x as one symbol.
+    ours, theirs = (set(re.findall("[A-Za-z]", _COMMAND.sub("", latex))) for latex in (first, second))
+    if any(letter.swapcase() in ours | theirs for letter in ours ^ theirs):
+        return False
     (one, one_value), (other, other_value) = _read(first), _read(second)
     # Most pairs differ, which takes far longer to find out by simplifying.
     if None not in (one_value, other_value) and abs(one_value - other_value) > 1e-20 * (1 + abs(one_value)):

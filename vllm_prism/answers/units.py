@@ -7,7 +7,7 @@ from typing import NamedTuple
 _NAMES = {
     "$": "dollar usd ドル 美元 dólar dólare",
     "€": "euro eur ユーロ 欧元",
-    "£": "gbp",
+    "£": "sterling",
     "¥": "yen yuan 円 元",
     "₹": "rupee",
     "¢": "cent",
@@ -57,7 +57,7 @@ _NAMES = {
 _BY_NAME = {name: symbol for symbol, names in _NAMES.items() for name in names.split()}
 _BY_NAME |= {f"{name}s": symbol for name, symbol in _BY_NAME.items()}
 _SYMBOL = re.compile(
-    r"[pnμmcdkKMGT]?(?:[mgsLWJNVACFΩ]|Hz|Pa|eV|Wh|mol|cal)|[kKMGT]i?B|[KhM]|atm|in|ft|yd|mi|oz|gal|rad"
+    r"(?!pm)[pnμmcdkKMGT]?(?:[mgsLWJNVACFΩ]|Hz|Pa|eV|Wh|mol|cal)|[kKMGT]i?[Bb](?:ps)?|[KhM]|atm|in|ft|yd|mi|oz|gal|rad"
 )
 _POWERS = {"square": "^2", "sq": "^2", "cubic": "^3"}
 # These end a unit.
@@ -75,6 +75,11 @@ _OPERATIONS = frozenset("sin cos tan cot sec csc log ln exp sqrt pi squared cube
 _SIGN = re.compile(r" ?(%|[$€£¥₹¢]|° ?[CF]\b|°|\\Omega)")
 _TERM = re.compile(r"( ?/ ?| per | ?· ?| ?)([A-Za-zÀ-ÿΩμ]++)(?:\^\{?(-?\d)\}?)?")
 _IDEOGRAPHS = re.compile(rf" ?({'|'.join(name for name in _BY_NAME if name > 'ぁ')}|[ぁ-힣])[ぁ-힣]*+")
+_DIRECTION = re.compile(
+    r"%?(?: [^\W\d]++){0,2}? (increase|decrease|profit|loss|gain|above|below|older|younger|earlier|later"
+    r"|higher|lower|faster|slower|(?:north|south)(?:east|west)?|east|west|(?:counter|anti)?clockwise"
+    r"|BCE?|AD|CE|[ECMP][SD]T|UTC|GMT|CET)\b"
+)
 _MAX_TERMS = 4
 
 
@@ -84,6 +89,7 @@ class Unit(NamedTuple):
     name: str
     end: int
     is_known: bool = True
+    adjective: str = ""
 
 
 def match_unit(text: str, start: int) -> Unit | None:
@@ -103,6 +109,12 @@ def match_unit(text: str, start: int) -> Unit | None:
     if not terms or terms[0][1].strip() or (not terms[0][1] and len(terms[0][2]) == 1):
         return None
     return _known(terms) or _noun(terms)
+
+
+def find_direction(text: str, start: int) -> str:
+    """A word just after a number that its opposite could replace, as "profit" or "BC"."""
+    found = _DIRECTION.match(text, start)
+    return found[1].lower() if found else ""
 
 
 def _known(terms: list[re.Match[str]]) -> Unit | None:
@@ -137,4 +149,5 @@ def _noun(terms: list[re.Match[str]]) -> Unit | None:
             break
         phrase.append(term)
     noun = re.sub(r"(?<=[sxh])es$|(?<!s)s$", "", phrase[-1][2].lower().replace("ies", "y"))
-    return Unit("" if noun == "unit" else noun, phrase[-1].end(), is_known=False)
+    adjective = phrase[-2][2].lower() if len(phrase) > 1 else ""
+    return Unit("" if noun == "unit" else noun, phrase[-1].end(), False, adjective)

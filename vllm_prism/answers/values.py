@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 
 from vllm_prism.answers.answer import Answer
 from vllm_prism.answers.choices import match_choice
@@ -14,7 +15,7 @@ from vllm_prism.answers.numbers import (
     with_opening_digits,
 )
 from vllm_prism.answers.times import match_time
-from vllm_prism.answers.units import match_unit
+from vllm_prism.answers.units import find_direction, match_unit
 
 _MAX_EXPRESSION_LENGTH = 400
 
@@ -49,6 +50,7 @@ _TRAILING_UNIT = re.compile(r" ?\\(?:text|mathrm|mbox)\{| (?=[A-Za-z]{2})")
 # As algebra, "east" and "seat" would be one product, and 3-5 and 4-6 one difference.
 _NO_ALGEBRA = re.compile(r"[^\W\d][\w .'-]*+(?<=\w\w)|\d++(?: ?[-:] ?\d++)++|\d++(?:[./]\d++){2,}")
 
+_IN_A_BASE = re.compile(r"(\d{1,100})_\{?(\d++)\}?")
 _NAMED = re.compile(r"(?:(?!About|Answer|It|Only|So|Total)\b[A-Z][A-Za-z]++[ -]|#)\Z")
 _BEFORE_YEAR = re.compile(r"\b(?:in|since|by|until|from|year|of|around|\d\d?,) \Z", re.IGNORECASE)
 _BOUND = re.compile(r"\b(?:than|least|most|over|under|above|below|not|between|up to)\b", re.IGNORECASE)
@@ -61,13 +63,16 @@ def read_value(statement: str, has_decimal_commas: bool = False) -> Answer | Non
     if answer := match_verdict(words):
         return answer
     if (time := match_time(words)) and _ends_value(words, time[1]):
-        return Answer(words[: time[1]], "time", time[0])
+        return Answer(words[: time[1]], "time", time[0], qualifier=find_direction(words, time[1]))
 
     variable, result = _without_working(tidied)
     words = in_english_digits(with_opening_digits(as_words(result)), has_decimal_commas)
     if (quantity := match_quantity(words)) and _ends_value(words, quantity.end):
         shown = f"{variable} = {quantity.spelling}" if variable else quantity.spelling
-        return Answer(shown, "number", quantity.value, quantity.unit, "" if "(" in variable else variable)
+        qualifier = quantity.qualifier or ("" if "(" in variable else variable)
+        return Answer(shown, "number", quantity.value, quantity.unit, qualifier)
+    if based := _IN_A_BASE.fullmatch(words):
+        return Answer(words, "number", Fraction(based[1]), qualifier=based[2])
     return _expression(f"{variable} = {result}" if variable else result) or _in_words(as_words(tidied))
 
 
@@ -85,7 +90,9 @@ def as_text(text: str) -> Answer | None:
 
 def as_number(quantity: Quantity) -> Answer:
     """In running prose, the words after a number are its unit only if they are known as one."""
-    return Answer(quantity.spelling, "number", quantity.value, quantity.unit * quantity.is_unit_known)
+    if not quantity.is_unit_known:
+        return Answer(quantity.spelling, "number", quantity.value)
+    return Answer(quantity.spelling, "number", quantity.value, quantity.unit, quantity.qualifier)
 
 
 def amounts(words: str) -> Iterator[Quantity]:

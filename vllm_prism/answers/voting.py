@@ -136,9 +136,9 @@ class Ballots:
 
 def _shown(answers: dict[int, Answer], keys: dict[int, Key]) -> dict[int, str]:
     """Each answer's text, with its unit only where that is all that tells two apart."""
-    num_units = Counter(value for value, _ in set(keys.values()))
+    num_units = Counter(value for value, *_ in set(keys.values()))
     return {
-        index: answer.text_with_unit if num_units[keys[index][0]] > 1 else answer.text
+        index: answer.in_full if num_units[keys[index][0]] > 1 else answer.text
         for index, answer in answers.items()
     }
 

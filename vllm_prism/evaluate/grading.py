@@ -50,7 +50,7 @@ class Grader:
         answers: dict[tuple[int, str], Answer | None] = {}
         for attempt in set(attempts):
             answer = self._extract(attempt)
-            keys[attempt] = attempt.problem, answer.text_with_unit if answer else ""
+            keys[attempt] = attempt.problem, answer.in_full if answer else ""
             answers[keys[attempt]] = answer
         new = sorted(answers.keys() - self._verdicts.keys())
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if self._limits else 1)
@@ -71,10 +71,11 @@ class Grader:
         return {attempt: self._verdicts[key] for attempt, key in keys.items()}
 
     def _extract(self, attempt: Attempt) -> Answer | None:
+        problem = self._problems[attempt.problem]
         if self._limits is None:
-            return extract_answer(attempt.text, "math", is_cut_off=attempt.is_cut_off)
+            return extract_answer(attempt.text, "math", problem.prompt, attempt.is_cut_off)
         # Whether code that was cut off is whole, its tests will tell.
-        return extract_answer(attempt.text, "code", self._problems[attempt.problem].opening)
+        return extract_answer(attempt.text, "code", problem.opening)
 
     def _is_right(self, problem: Problem, answer: Answer | None) -> bool | None:
         if self._limits is None:
