@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from docs import settings_table
-from vllm_prism import DEMO_MODEL, cli
+from vllm_prism import DEMO_MODEL, DEMO_SUMS_MODEL, cli
 from vllm_prism.launch import search_settings
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +42,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[11:50])
 def test_documented_command_is_understood(command):
+    command = command.replace("$(vllm-prism demo --toy sums --model-path)", DEMO_SUMS_MODEL)
     words = shlex.split(command.replace("$(vllm-prism demo --model-path)", DEMO_MODEL), comments=True)
     args = cli.build_parser().parse_args(words[1:])
     search_settings(args)

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from vllm_prism.serving.reports import report
     from vllm_prism.serving.verification import verify
 
-__all__ = ["DEMO_MODEL", "PrismParams", "SearchReport", "report", "verify", "vote"]
+__all__ = ["DEMO_MODEL", "DEMO_SUMS_MODEL", "PrismParams", "SearchReport", "report", "verify", "vote"]
 
 DEMO_MODEL = str(Path(__file__).parent / "demo" / "checkpoint")
+DEMO_SUMS_MODEL = str(Path(__file__).parent / "demo" / "sums_checkpoint")
 
 # Imported on first use: vLLM takes seconds to load, and it loads this package while doing so.
 _HOMES = {

@@ -1,4 +1,4 @@
-"""The demo's task, its training rows, and the checkpoint's files."""
+"""The pairs toy's task, its training rows, and the checkpoint's files."""
 
 import json
 import random
@@ -13,16 +13,18 @@ import torch
 from safetensors.torch import load_file
 from transformers import PreTrainedTokenizerFast
 
-import vllm_prism.demo
+from vllm_prism import DEMO_MODEL, DEMO_SUMS_MODEL
 from vllm_prism.decoding.vocabulary import Vocabulary
 from vllm_prism.demo import problems
-from vllm_prism.demo.task import LIST_LENGTH, LIST_LENGTHS, Problem, draw_problem, is_held_out
+from vllm_prism.demo.drawing import is_held_out
+from vllm_prism.demo.pairs import LIST_LENGTH, LIST_LENGTHS, Problem, draw_problem
 from vllm_prism.demo.train import __main__ as train
-from vllm_prism.demo.train.batches import MAX_TOKENS, Batcher
 from vllm_prism.demo.train.network import Network
+from vllm_prism.demo.train.pairs.batches import MAX_TOKENS, Batcher
+from vllm_prism.demo.train.pairs.recipe import DESIGN
 from vllm_prism.serving.conversation import Conversation
 
-CHECKPOINT = Path(vllm_prism.demo.__file__).parent / "checkpoint"
+CHECKPOINT = Path(DEMO_MODEL)
 GENERATION_CONFIG = json.loads((CHECKPOINT / "generation_config.json").read_text())
 EXAMPLE = Problem((1, 2, 5, 8, 14, 17, 20, 24, 25, 29, 36, 40), 8, 25)
 
@@ -129,32 +131,39 @@ def test_generation_rows_hide_what_the_loss_asks_for(vocabulary: Vocabulary) -> 
 def test_the_network_attends_to_later_tokens(
     tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary
 ) -> None:
-    network = Network(vocabulary, len(tokenizer))
+    network = Network(vocabulary, len(tokenizer), DESIGN)
     _, states = network.read(torch.tensor([[1, 2, 3], [1, 2, 4]]))
     assert not torch.allclose(states[0, 0], states[1, 0], atol=1e-3)
 
 
-def test_the_recipe_is_seeded_and_writes_the_packaged_layout(tmp_path: Path) -> None:
+@pytest.mark.parametrize(
+    ("flags", "checkpoint"),
+    [([], CHECKPOINT), (["--toy", "sums"], Path(DEMO_SUMS_MODEL))],
+    ids=["pairs", "sums"],
+)
+def test_the_recipe_is_seeded_and_writes_the_packaged_layout(
+    tmp_path: Path, flags: list[str], checkpoint: Path
+) -> None:
     num_threads = torch.get_num_threads()
     try:
         for run in ("first", "second"):
-            train.main(["--out", str(tmp_path / run), "--steps", "2"])
+            train.main(["--out", str(tmp_path / run), "--steps", "2", *flags])
     finally:
         torch.set_num_threads(num_threads)
 
     first, second = (tmp_path / run / "model.safetensors" for run in ("first", "second"))
     assert first.read_bytes() == second.read_bytes()
-    trained, packaged = load_file(first), load_file(CHECKPOINT / first.name)
+    trained, packaged = load_file(first), load_file(checkpoint / first.name)
     assert {name: trained[name].shape for name in trained} == {
         name: packaged[name].shape for name in packaged
     }
-    for path in CHECKPOINT.glob("*.json"):
+    for path in checkpoint.glob("*.json"):
         assert json.loads((tmp_path / "first" / path.name).read_text()) == json.loads(path.read_text())
-    assert sum(path.stat().st_size for path in CHECKPOINT.iterdir()) < 4_000_000
+    assert sum(path.stat().st_size for path in checkpoint.iterdir()) < 4_000_000
 
 
-@pytest.mark.parametrize("flag", ["--steps", "--list-length"])
-def test_the_recipe_refuses_bad_flags(tmp_path: Path, capsys: pytest.CaptureFixture[str], flag: str) -> None:
+@pytest.mark.parametrize("flags", ["--steps 0", "--list-length 0", "--toy 0", "--list-length 9 --toy sums"])
+def test_the_recipe_refuses_bad_flags(tmp_path: Path, capsys: pytest.CaptureFixture[str], flags: str) -> None:
     with pytest.raises(SystemExit):
-        train.main(["--out", str(tmp_path), flag, "0"])
-    assert flag in capsys.readouterr().err.splitlines()[-1]
+        train.main(["--out", str(tmp_path), *flags.split()])
+    assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]

@@ -94,6 +94,7 @@ def test_every_setting_can_be_swept(setting):
         ("--code-seconds 3", "--code-seconds is for code tasks"),
         ("--data absent.jsonl", "No such file or directory: 'absent.jsonl'"),
         ("--task gsm8k --data absent.jsonl --seed 1", "use --prism-seed"),
+        ("--task demo-sums --list-length 9", "--list-length is for --task demo"),
         ("--task mbpp --data absent.jsonl", "Pass --allow-code-execution"),
         ("--task mbpp --allow-code-execution --code-seconds nan", "--code-seconds must be above 0"),
         ("--task mbpp --allow-code-execution --code-megabytes 1", "even a trivial program can't run"),

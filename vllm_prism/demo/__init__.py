@@ -1,5 +1,6 @@
-"""A toy task on which guessing is hard and checking is easy, and a small model trained on it."""
+"""Two toy tasks, and a small model trained on each. `problems` are those of the first, pairs."""
 
-from vllm_prism.demo.task import problems
+from vllm_prism.demo import pairs, sums
+from vllm_prism.demo.pairs import problems
 
-__all__ = ["problems"]
+__all__ = ["pairs", "problems", "sums"]

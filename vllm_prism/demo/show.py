@@ -48,9 +48,6 @@ def compare(llm: LLM, problems: list[dict[str, str]], seed: int) -> None:
     for line in _narrate(problems[index], traced):
         console.print(line, soft_wrap=True)
     console.print(table)
-    console.print(
-        "A reply here takes five steps, so pruning saves little over best-of-16; stopping early saves more."
-    )
 
 
 def _solve(llm: LLM, problems: list[dict[str, str]], seed: int, **settings: Any) -> list[SearchReport]:
@@ -80,7 +77,8 @@ def _narrate(problem: dict[str, str], found: SearchReport) -> list[str]:
         ]
 
     votes = ", ".join(f"{answer} gets {weight:.2f}" for answer, weight in found.votes.items())
-    lines.append(f"\n{len(found.candidates)} candidates vote, weighted by score: {votes}.")
+    weighting = ", weighted by score" if found.settings["vote"] == "weighted" else ""
+    lines.append(f"\n{len(found.candidates)} candidates vote{weighting}: {votes}.")
     lines.append(f"\n  {found.candidates[found.winner].text}\n")
     return [*lines, f"The search says {found.answer}; the answer is {problem['answer']}.\n"]
 

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_prism import DEMO_MODEL, demo
+from vllm_prism.demo.toys import TOYS
 from vllm_prism.evaluate.data import download, read_problems
 from vllm_prism.evaluate.execution import Limits, runs_to_end
 from vllm_prism.evaluate.methods import BUILT_IN_NAMES, DEFAULT_METHODS, plan_methods
@@ -35,7 +35,7 @@ def add_parser(subcommands: Any) -> None:
     add("--out", required=True, type=Path, metavar="DIR", help="For answers and results. A rerun resumes.")
     add("--data", type=Path, metavar="FILE", help="The task's .jsonl, .jsonl.gz or .parquet, not the hub's.")
     add(
-        "--limit", type=int, metavar="N", help=f"The first N problems (default: all; demo: {_DEMO_PROBLEMS})."
+        "--limit", type=int, metavar="N", help=f"The first N problems (default: all; toys: {_DEMO_PROBLEMS})."
     )
 
     add = parser.add_argument_group("Methods", "The --prism-* flags apply to every method.").add_argument
@@ -56,9 +56,9 @@ def add_parser(subcommands: Any) -> None:
     )
     add("--baseline", metavar="NAME", help="The row that the others are compared with (default: the first).")
 
-    add = parser.add_argument_group("The demo task").add_argument
+    add = parser.add_argument_group("The demo tasks").add_argument
     add("--seed", type=int, help="Chooses the problems (default: 0). --prism-seed fixes the sampling.")
-    add("--list-length", type=int, metavar="N", help="Numbers in a question; must be the model's own.")
+    add("--list-length", type=int, metavar="N", help="For demo: numbers in a question, as in training.")
 
     add = parser.add_argument_group("Code tasks").add_argument
     add("--allow-code-execution", action="store_true", help="Run the model's code, with your permissions.")
@@ -86,10 +86,10 @@ def prepare(args: argparse.Namespace) -> "Evaluation":
     names = [method.name for method in methods]
     if args.baseline is not None and args.baseline not in names:
         raise ValueError(f"--baseline {args.baseline} is not among the methods: {'  '.join(names)}")
-    is_demo = Path(args.model).resolve() == Path(DEMO_MODEL).resolve()
+    path = Path(args.model).resolve()
     return Evaluation(
         model=args.model,
-        title="Demo model" if is_demo else Path(args.model).resolve().name,
+        title=next((toy.title for toy in TOYS.values() if Path(toy.model).resolve() == path), path.name),
         engine_arguments=arguments,
         task=task.name,
         methods=methods,
@@ -128,12 +128,15 @@ def _problems(task: Task, args: argparse.Namespace) -> list[Problem]:
     if args.limit is not None and args.limit < 1:
         raise ValueError(f"--limit must be at least 1, got {args.limit}")
     stated = _stated(seed=args.seed, list_length=args.list_length)
-    if args.data is None and task.hub_file is None:
-        rows = demo.problems(args.limit or _DEMO_PROBLEMS, **{"seed": 0} | stated)
+    toy = next((toy for toy in TOYS.values() if toy.task == task.name), None)
+    if args.data is None and toy is not None:
+        if args.list_length is not None and toy is not TOYS["pairs"]:
+            raise ValueError(f"--list-length is for --task demo: the lists of {task.name} have one length")
+        rows = toy.problems(args.limit or _DEMO_PROBLEMS, **{"seed": 0} | stated)
         return [task.row.model_validate(row).problem() for row in rows]
     if stated:
         raise ValueError(
-            "--seed and --list-length make the problems of --task demo, without --data. "
+            "--seed and --list-length make the problems of a demo task, without --data. "
             "To fix the sampling, use --prism-seed"
         )
     return read_problems(task, args.data or download(*task.hub_file or ()))[: args.limit]

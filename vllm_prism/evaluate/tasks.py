@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from vllm_prism.answers.values import read_value
+from vllm_prism.demo.toys import TOYS
 
 
 def _python(source: str) -> str:
@@ -143,6 +144,6 @@ TASKS = {
         Task("math500", _Math500, _MATH, ("HuggingFaceH4/MATH-500", "test.jsonl")),
         Task("humaneval", _HumanEval, _CODE, ("openai/openai_humaneval", f"openai_humaneval/{_TEST_SPLIT}")),
         Task("mbpp", _Mbpp, _CODE, ("google-research-datasets/mbpp", f"full/{_TEST_SPLIT}")),
-        Task("demo", _Demo, _MATH),
+        *(Task(toy.task, _Demo, _MATH) for toy in TOYS.values()),
     )
 }

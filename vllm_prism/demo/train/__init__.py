@@ -1,1 +1,1 @@
-"""The recipe of the demo model. It runs from a clone, and is left out of the wheel."""
+"""The recipes of the toy models. They run from a clone, and are left out of the wheel."""

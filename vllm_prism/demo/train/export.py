@@ -1,6 +1,7 @@
 """Write a trained Llama as a LLaDA checkpoint: the two differ in names and in the attention mask only."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,19 @@ import torch
 from safetensors.torch import save
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from vllm_prism.demo.train.batches import BLOCK_LENGTH, MAX_TOKENS
-from vllm_prism.demo.train.tokenizer import END_OF_TURN, MAX_SEQUENCE_LENGTH, VERIFIER_PROMPT
+from vllm_prism.demo.train.tokenizer import MAX_SEQUENCE_LENGTH, end_ids
 from vllm_prism.models import LLaDAConfig
 
-SEARCH_SETTINGS = {
-    "max_tokens": MAX_TOKENS,
-    "block_length": BLOCK_LENGTH,
-    "verifier_prompt": VERIFIER_PROMPT,
-}
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: LlamaForCausalLM
+    tokenizer: PreTrainedTokenizerFast
+    search_settings: dict[str, Any]
 
 
-def save_checkpoint(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast, directory: Path) -> None:
+def save_checkpoint(checkpoint: Checkpoint, directory: Path) -> None:
+    model, tokenizer = checkpoint.model, checkpoint.tokenizer
     directory.mkdir(parents=True, exist_ok=True)
     tensors: dict[str, torch.Tensor] = {
         LLaDAConfig.published_name(name): tensor for name, tensor in model.state_dict().items()
@@ -29,9 +31,9 @@ def save_checkpoint(model: LlamaForCausalLM, tokenizer: PreTrainedTokenizerFast,
     documents = {
         "config.json": _llada_config(model.config, tokenizer),
         "generation_config.json": {
-            "eos_token_id": [tokenizer.vocab[END_OF_TURN], tokenizer.eos_token_id],
+            "eos_token_id": end_ids(tokenizer),
             "pad_token_id": tokenizer.pad_token_id,
-            "prism": SEARCH_SETTINGS,
+            "prism": checkpoint.search_settings,
         },
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",

@@ -1,12 +1,13 @@
-"""The demo model's tokenizer: any text round-trips, and each of the task's words and numbers is one token."""
+"""A toy's tokenizer: any text round-trips, and each of the task's words and numbers is one token."""
+
+from collections.abc import Iterable
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from vllm_prism.demo.task import LARGEST_NUMBER, Problem
+from vllm_prism.decoding.vocabulary import Vocabulary
 
 END_OF_TEXT, END_OF_TURN, MASK = "<|endoftext|>", "<|eot_id|>", "<|mdm_mask|>"
-NUMBERS = range(2 * LARGEST_NUMBER + 1)
 MAX_SEQUENCE_LENGTH = 1024
 VERIFIER_PROMPT = "{question}\n{answer}\nIs this right?"
 
@@ -19,12 +20,9 @@ _CHAT_TEMPLATE = (
 )
 
 
-def build_tokenizer() -> PreTrainedTokenizerFast:
+def build_tokenizer(question: str, reply: str, other_texts: Iterable[str]) -> PreTrainedTokenizerFast:
     """Byte-level BPE, merged until nothing in the task's text is left to merge."""
-    example = Problem((1, 2), 1, 2)
-    corpus = [VERIFIER_PROMPT.format(question=example.question, answer=example.reply), "Yes", "No"]
-    corpus += [f"{number} {number}" for number in NUMBERS]
-
+    corpus = [VERIFIER_PROMPT.format(question=question, answer=reply), "Yes", "No", *other_texts]
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -40,3 +38,11 @@ def build_tokenizer() -> PreTrainedTokenizerFast:
         chat_template=_CHAT_TEMPLATE,
         model_max_length=MAX_SEQUENCE_LENGTH,
     )
+
+
+def end_ids(tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    return [tokenizer.vocab[END_OF_TURN], tokenizer.eos_token_id]
+
+
+def vocabulary_of(tokenizer: PreTrainedTokenizerFast) -> Vocabulary:
+    return Vocabulary(tokenizer, tokenizer.mask_token_id, end_ids(tokenizer))

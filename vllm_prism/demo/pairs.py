@@ -1,17 +1,15 @@
-"""The demo's task: find the one pair in a list that adds up to a target, and box its gap."""
+"""The pairs toy's task: find the one pair in a list that adds up to a target, and box its gap."""
 
 import random
-import zlib
 from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations
 
+from vllm_prism.demo.drawing import check_integers, distinct_problems, is_held_out
+
 LARGEST_NUMBER = 40
 LIST_LENGTH = 12
 LIST_LENGTHS = range(6, 17)
-# Well under the 480,000 held-out lists of the shortest length, so drawing distinct problems stays quick.
-MAX_COUNT = 100_000
-_HELD_OUT_ONE_IN = 8
 
 REPLY = (
     "The pair is {low} and {high}, as they add up to {total}. Check: {low} + {high} = {total}."
@@ -52,23 +50,17 @@ def problems(count: int, seed: int, *, list_length: int = LIST_LENGTH) -> list[d
         seed: The same seed gives the same problems.
         list_length: How many numbers a question lists. A model knows only the length it was trained on.
     """
-    for name, value in (("count", count), ("seed", seed), ("list_length", list_length)):
-        if not isinstance(value, int) or isinstance(value, bool):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not 0 <= count <= MAX_COUNT:
-        raise ValueError(f"count must be from 0 to {MAX_COUNT}, got {count}")
+    check_integers(list_length=list_length)
     if list_length not in LIST_LENGTHS:
         raise ValueError(
             f"list_length must be from {LIST_LENGTHS[0]} to {LIST_LENGTHS[-1]}, got {list_length}"
         )
 
-    # An integer seed would lose its sign.
-    rng = random.Random(str(seed))
-    answers: dict[str, str] = {}
-    while len(answers) < count:
+    def draw(rng: random.Random) -> tuple[str, int]:
         problem = draw_problem(rng, list_length, held_out=True)
-        answers[problem.question] = str(problem.gap)
-    return [{"question": question, "answer": answer} for question, answer in answers.items()]
+        return problem.question, problem.gap
+
+    return distinct_problems(count, seed, draw)
 
 
 def draw_problem(rng: random.Random, list_length: int, *, held_out: bool) -> Problem:
@@ -84,8 +76,3 @@ def draw_problem(rng: random.Random, list_length: int, *, held_out: bool) -> Pro
         near_misses = [num_pairs[sum(pair) - 1] + num_pairs[sum(pair) + 1] for pair in unique]
         low, high = rng.choices(unique, [(1 + misses) ** 3 for misses in near_misses])[0]
         return Problem(numbers, low, high)
-
-
-def is_held_out(numbers: tuple[int, ...]) -> bool:
-    """Whether a list is kept out of training, with every target."""
-    return zlib.crc32(bytes(numbers)) % _HELD_OUT_ONE_IN == 0

@@ -1,0 +1,1 @@
+"""How the pairs toy is trained."""

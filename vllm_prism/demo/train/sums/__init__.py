@@ -1,0 +1,1 @@
+"""How the sums toy is trained."""
