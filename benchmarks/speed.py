@@ -20,8 +20,8 @@ from benchmarks.measure import (
     run_searches,
 )
 from tests.reference.loop import PlainLoop
-from vllm_prism import DEMO_MODEL, vote
-from vllm_prism.demo import problems
+from vllm_prism import vote
+from vllm_prism.demo.toys import TOYS, Toy
 
 
 def standard(folder: Path) -> None:
@@ -52,51 +52,48 @@ def concurrent(folder: Path) -> None:
     print(f"  replayed: {describe_host(run_searches(llm, count=16, replay=run))}")
 
 
-def demo(folder: Path) -> None:
-    _demo_beside_plain_loop(200, ("exact", "shared"))
+def pairs(folder: Path) -> None:
+    _toy_beside_plain_loop(TOYS["pairs"], 100)
 
 
-def stepwise(folder: Path) -> None:
-    """The demo at one token a step, as the standard search is, so that most steps are easy ones."""
-    _demo_beside_plain_loop(100, ("exact",), commit_threshold=1, window=(0, 0.05))
+def sums(folder: Path) -> None:
+    _toy_beside_plain_loop(TOYS["sums"], 60)
 
 
-def _demo_beside_plain_loop(count: int, caches: tuple[str, ...], **base: Any) -> None:
+def _toy_beside_plain_loop(toy: Toy, count: int) -> None:
+    """The plain loop runs the paper's settings, so `paper` is the same work, and the others the same job."""
     from vllm_prism import PrismParams, report
 
-    llm, asked = engine_here(DEMO_MODEL), problems(count, seed=4)
-    loop = PlainLoop(DEMO_MODEL, llm.model_config.dtype)
-    changes = [{"cache": cache} for cache in caches] + [{"refresh_below": level} for level in (0.6, 0.3, 0)]
+    llm, asked = engine_here(toy.model), toy.problems(count, seed=4)
+    loop = PlainLoop(toy.model, llm.model_config.dtype)
 
-    def solve(asked: list[Any], replay: Measurement | None = None, **settings: Any) -> Measurement:
+    def solve(asked: list[Any], preset: str) -> Measurement:
         chats = [[{"role": "user", "content": problem["question"]}] for problem in asked]
-        with measuring(replay) as run:
-            params = [PrismParams(seed=seed, **base | settings) for seed in range(len(asked))]
+        with measuring() as run:
+            params = [PrismParams(seed=seed, preset=preset) for seed in range(len(asked))]
             run.reports = [report(output) for output in llm.chat(chats, params, use_tqdm=False)]
         return run
 
     def solve_plainly(question: str, settings: dict[str, Any]) -> str | None:
         plain = loop.search(loop.chat(question), question, settings | {"cache": "exact"})
-        return vote(plain.texts, plain.scores, "math", method=settings["vote"]).answer
+        return vote(plain.texts, plain.scores, prefix=question, method=settings["vote"]).answer
 
     def accuracy(answers: list[Any]) -> str:
         return f"{fmean(answer == p['answer'] for answer, p in zip(answers, asked, strict=True)):.1%} right"
 
     # Both sides first warm up on other problems.
-    others = problems(50, seed=5)
-    solve_plainly(others[0]["question"], solve(others).reports[0].settings)
-    runs = [solve(asked, **change) for change in ({}, *changes)]
+    others = toy.problems(count // 10, seed=5)
+    solve_plainly(others[0]["question"], solve(others, "paper").reports[0].settings)
+    runs = {preset: solve(asked, preset) for preset in ("paper", "default", "fast")}
     start = time.perf_counter()
-    answers = [solve_plainly(p["question"], r.settings) for p, r in zip(asked, runs[0].reports, strict=True)]
+    papers = zip(asked, runs["paper"].reports, strict=True)
+    answers = [solve_plainly(problem["question"], found.settings) for problem, found in papers]
     seconds = time.perf_counter() - start
-    print(
-        f"{count} demo problems in {llm.model_config.dtype}, plain loop: {seconds:.1f} s, {accuracy(answers)}"
-    )
-    for change, run in zip(("defaults", *changes), runs, strict=True):
+    print(f"{count} problems in {llm.model_config.dtype}, plain loop: {seconds:.1f} s, {accuracy(answers)}")
+    for preset, run in runs.items():
         right = accuracy([found.answer for found in run.reports])
         tokens = fmean(found.computed_tokens for found in run.reports)
-        print(f"  {change}: {seconds / run.seconds:.1f}x, {right}, {tokens:.0f} tokens each; {describe(run)}")
-    print(f"  defaults, replayed: {describe_host(solve(asked, replay=runs[0]))}")
+        print(f"  {preset}: {seconds / run.seconds:.1f}x, {right}, {tokens:.0f} tokens each; {describe(run)}")
 
 
 def describe(run: Measurement, shape: Shape | None = None) -> str:
@@ -116,7 +113,7 @@ def describe_host(run: Measurement) -> str:
     )
 
 
-CASES = {case.__name__: case for case in (standard, llada2, concurrent, demo, stepwise)}
+CASES = {case.__name__: case for case in (standard, llada2, concurrent, pairs, sums)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

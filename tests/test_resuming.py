@@ -26,7 +26,13 @@ from vllm_prism.fingerprint import changes, engine_fingerprint, resumed
 ROWS = "prompt\na\nb\nc\nd\n"
 REVERSED = "prompt\nd\nc\nb\na\n"
 # The settings that 0.1.0 lacked, at the values that do what it did.
-SINCE_RELEASE = {"answer_pattern": None, "prune_at": "window", "prune_margin": 0, "refresh_after": 1}
+SINCE_RELEASE = {
+    "answer_pattern": None,
+    "prune_at": "window",
+    "prune_margin": 0,
+    "refresh_after": 1,
+    "with_greedy": False,
+}
 BATCH_SETTINGS = {"seed": 3, "max_tokens": 16, "preset": "fast"}
 
 

@@ -1,6 +1,7 @@
 """Extraction and voting on real model output, against counts made with math-verify and published labels."""
 
 import json
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from vllm_prism.answers.equality import same_answer
 from vllm_prism.answers.extraction import extract_answer
 from vllm_prism.answers.values import read_value
 from vllm_prism.answers.voting import vote
+from vllm_prism.config.settings import Settings
+from vllm_prism.search.quorum import is_settled
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 SYSTEMS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
@@ -46,6 +49,18 @@ def test_llada_answers_reach_the_reference_counts(name: str, samples_right: int,
     print(f"{name}: {num_samples} samples and {num_votes} votes right")
     assert num_samples >= samples_right
     assert num_votes >= votes_right
+
+
+def test_stopping_on_agreement_loses_nothing():
+    """In whatever order a question's three replies finish. They have no scores, so all are accepted."""
+    settings, num_early = Settings(quorum=2), 0
+    for row in rows("llada_gsm8k_generations"):
+        for texts in permutations(llada_texts(row)):
+            early = vote(texts[:2], task="math")
+            if is_settled(early, [1, 1], 1, settings):
+                num_early += 1
+                assert early.index in vote(texts, task="math").groups[0]
+    assert num_early > 2000
 
 
 def test_grading_agrees_with_the_publishers_labels() -> None:

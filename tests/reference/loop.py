@@ -74,6 +74,7 @@ class PlainLoop:
         result = SimpleNamespace(texts=[], scores=[], nfe=0, verifier_calls=0)
 
         assert not s.quorum, "the plain loop finishes every trajectory"
+        assert not s.with_greedy or s.initial_width == 1, "the plain loop samples every trajectory"
         paths = (self.thin_in_window if s.prune_at == "window" else self.thin_after_block)(paths, result)
         while paths:
             paths = self.advance(paths, result, is_refining=True)

@@ -22,7 +22,13 @@ class Script:
         tokenizer, self.vocabulary = load_vocabulary("llada")
         self.scores, self.confidence, self.rounds = scores, confidence, []
         self.prompt = tokenizer.apply_chat_template(user("Why?"), add_generation_prompt=True)["input_ids"]
-        stated = {"initial_width": len(replies), "max_tokens": 24, "block_length": 24, "remask_count": 0}
+        stated = {
+            "initial_width": len(replies),
+            "max_tokens": 24,
+            "block_length": 24,
+            "remask_count": 0,
+            "with_greedy": False,
+        }
         self.settings, notes = resolve(stated | {"seed": 0, "trace": True} | settings, [], Conventions())
         ends = [self.vocabulary.end_ids[0]] * self.settings.max_tokens
         encoded = [self.vocabulary.encode(reply) + ends for reply in replies]

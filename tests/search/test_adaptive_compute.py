@@ -42,7 +42,7 @@ def test_quorum_that_is_never_met_only_changes_the_order(engine, family, cache):
 
 
 def test_quorum_stops_on_believed_agreement_and_resumes_otherwise(demo_llm):
-    full, early = solve(demo_llm, final_width=16), solve(demo_llm, prune_margin=1, quorum=2)
+    full, early = solve(demo_llm, final_width=16), solve(demo_llm, final_width=16, prune_margin=1, quorum=2)
     for whole, part in zip(full, early, strict=True):
         assert {(c.id, c.text) for c in part.candidates} <= {(c.id, c.text) for c in whole.candidates}
         assert len(part.candidates) + part.pruned == 16
@@ -93,6 +93,17 @@ def test_fast_costs_less_than_the_default_and_that_less_than_best_of_16(demo_llm
     methods = ({"preset": "fast"}, {}, {"final_width": 16})
     fast, default, full = (fmean(r.computed_tokens for r in solve(demo_llm, **own)) for own in methods)
     assert fast < default < full
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_greedy_reply_is_a_candidate_of_the_first_choice(engine, family):
+    stated = {"max_tokens": 20, "block_length": 8, "cache": "exact", "commit_by": "top"}
+    greedy = ask(engine(family), "Hi", sampler="plain", temperature=0, **stated)[0].outputs[0].text
+    output, _ = ask(
+        engine(family), "Hi", initial_width=3, prune_margin=1, temperature=2, n=2, seed=0, **stated
+    )
+    first, second = ([c.text for c in report(output, index).candidates] for index in range(2))
+    assert first.count(greedy) == 1 and greedy not in second
 
 
 def test_children_follow_the_scores(demo_llm):

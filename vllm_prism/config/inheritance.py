@@ -23,10 +23,11 @@ _WITH_A_WINDOW: dict[str, Any] = {
     "final_width": 8,
     "survivors": 2,
     "quorum": 0,
+    "with_greedy": False,
     "early_commit": "refine",
 }
 _OF_A_SEARCH = {
-    *("prune_at", "prune_margin"),
+    *("prune_at", "prune_margin", "with_greedy"),
     *("survivors", "decay", "window", "prune_interval", "branching", "quorum", "quorum_score", "vote"),
     *("remask_count", "remask_pool", "remask_by"),
     *("verifier", "verifier_prompt", "verifier_readout", "question"),
@@ -89,7 +90,9 @@ def _implied(stated: Level) -> Level:
         return _WITH_A_WINDOW | {
             name: min(_WITH_A_WINDOW[name], width) for name in ("final_width", "survivors")
         }
-    return {"final_width": width, "quorum": 0 if "final_width" in stated else min(_DECLARED["quorum"], width)}
+    if "final_width" in stated:
+        return {"quorum": 0, "with_greedy": False}
+    return {"final_width": width, "quorum": min(_DECLARED["quorum"], width)}
 
 
 def _merged(levels: Sequence[Level]) -> dict[str, Any]:

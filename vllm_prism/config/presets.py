@@ -5,6 +5,7 @@ from typing import Any
 _PAPER = {
     "prune_at": "window",
     "prune_margin": 0,
+    "with_greedy": False,
     "quorum_score": 0.5,
     "commit_threshold": 0.95,
     "vote": "majority",
@@ -14,7 +15,7 @@ _PAPER = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
-    "fast": {"quorum": 2},
+    "fast": {"quorum": 2, "refresh_below": 0.6},
     "paper": _PAPER,
     "reference": {
         **_PAPER,

@@ -50,7 +50,7 @@ class Settings(_Options):
     sampler: Literal["prism", "plain"] = "plain"
     """`prism` searches; `plain` denoises one trajectory."""
     preset: Literal["default", "fast", "paper", "reference"] = "default"
-    """A named group of settings. `fast` stops sooner. `paper` follows the text of PRISM's paper, and
+    """A named group of settings. `fast` has a `quorum` of 2, and refreshes less. `paper` follows the text of PRISM's paper, and
     `reference` its authors' code."""
 
     initial_width: Width = 16
@@ -58,6 +58,9 @@ class Settings(_Options):
     final_width: Width = Field(default_factory=lambda earlier: earlier["initial_width"])
     """The most that finish and vote (K). Stating it turns the `quorum` off. Stated equal to `initial_width`,
     the search is best-of-N. Defaults to `initial_width`, and to 8 with a `window`."""
+    with_greedy: bool = True
+    """One trajectory of a search always takes its likeliest token, so that the greedy answer is a candidate.
+    With `n` choices, only the first has one. It defaults to off once `final_width` or a `window` is stated."""
     prune_at: Literal["block", "window"] = "block"
     """Trajectories are scored and pruned once, when they have filled their first block; or several times,
     in the paper's `window`. Stating `window`, `decay` or `prune_interval` chooses that."""

@@ -106,6 +106,8 @@ class Denoiser:
         states_by_outcome: dict[Hashable, DecodeState] = {}
         for seed_index, trajectory in enumerate(members):
             state = trajectory.state
+            if trajectory.is_greedy:
+                prediction = prediction.greedy_for(seed_index)
             quota = self._quota(state.steps_in_block)
             if self._rule.uses_samples or quota not in chosen_by_quota:
                 chosen_by_quota[quota] = self._rule.choose(prediction, seed_index, quota, threshold)

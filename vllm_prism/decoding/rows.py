@@ -69,6 +69,13 @@ class Prediction(NamedTuple):
         own = slice(seed_index, None, self.num_seeds)
         return self.sampled_tokens[own], self.sampled_probabilities[own]
 
+    def greedy_for(self, seed_index: int) -> "Prediction":
+        """With the likeliest tokens in place of one seed's samples."""
+        own, num_sampled = slice(seed_index, None, self.num_seeds), self.num_sampled
+        tokens, probabilities = list(self.sampled_tokens), list(self.sampled_probabilities)
+        tokens[own], probabilities[own] = self.top_tokens[:num_sampled], self.top_probabilities[:num_sampled]
+        return self._replace(sampled_tokens=tokens, sampled_probabilities=probabilities)
+
 
 # Work that would hold up the engine's step. It is called on another thread.
 Deferred: TypeAlias = Callable[[], Any]

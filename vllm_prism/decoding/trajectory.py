@@ -13,3 +13,4 @@ class Trajectory:
     seed: int
     state: DecodeState
     score: float | None = None
+    is_greedy: bool = False

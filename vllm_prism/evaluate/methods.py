@@ -11,7 +11,7 @@ from vllm_prism.config.flags import flag
 from vllm_prism.config.settings import checked_level
 from vllm_prism.launch import with_defaults
 
-DEFAULT_METHODS = ("greedy", "one-sample", "best-of-16", "prism-k2", "prism-k4", "prism-k8")
+DEFAULT_METHODS = ("greedy", "one-sample", "best-of-16", "prism", "prism-k2", "prism-k4", "prism-k8")
 BUILT_IN_NAMES = "greedy, one-sample, best-of-N, prism-kK or prism"
 
 _WIDTHS = ("initial_width", "final_width", "survivors")

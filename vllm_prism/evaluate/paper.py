@@ -25,9 +25,12 @@ _FORWARDS = {
 
 
 def paper_figures(model_type: str, task: str, settings: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The paper's result for its model of this family, at these widths. It has none for greedy decoding."""
+    """The paper's result for its model of this family, at these widths."""
+    # It has none for greedy decoding, nor for a search that stops early.
+    if settings["temperature"] == 0 or (settings["quorum"] and settings["initial_width"] > 1):
+        return None
     key, widths = (model_type, task), (settings["initial_width"], settings["final_width"])
-    if key not in _PERCENT_RIGHT or widths not in _COLUMNS or settings["temperature"] == 0:
+    if key not in _PERCENT_RIGHT or widths not in _COLUMNS:
         return None
     column = _COLUMNS.index(widths)
     if (percent := _PERCENT_RIGHT[key][column]) is None:

@@ -28,7 +28,7 @@ def summarise(task: str, method: Method, records: Sequence[Record], grader: Grad
     right = [verdicts[reply] for reply in winners]
 
     settings = reports[0]["settings"] | {"seed": method.settings.get("seed", 0)}
-    is_in_paper = method.name in (*DEFAULT_METHODS, "prism")
+    is_in_paper = method.name in DEFAULT_METHODS
     return {
         "name": method.name,
         "problems": len(records),

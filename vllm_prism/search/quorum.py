@@ -63,8 +63,12 @@ def is_settled(vote: Vote, scores: Sequence[float], num_unfinished: int, setting
 
 
 def next_wave_width(vote: Vote, scores: Sequence[float], settings: Settings) -> int:
-    """Free prose never agrees, so it gains nothing by waiting."""
-    return settings.initial_width if vote.task == "prose" else settings.quorum
+    """As many as could complete a quorum; but waves grow, so that a hard question takes few of them."""
+    # Free prose never agrees, so it gains nothing by waiting.
+    if vote.task == "prose":
+        return settings.initial_width
+    most_accepted = max((_num_accepted(group, scores, settings) for group in vote.groups), default=0)
+    return max(settings.quorum - most_accepted, len(scores) // 2, 1)
 
 
 def _num_accepted(members: Sequence[int], scores: Sequence[float], settings: Settings) -> int:

@@ -55,6 +55,7 @@ class Search:
             Trajectory(index, seeds.derive(settings.seed or 0, choice, index), blank)
             for index in range(settings.initial_width)
         ]
+        self._unfinished[0].is_greedy = settings.with_greedy and settings.initial_width > 1 and choice == 0
         self._finished: list[Hypothesis] = []
         self._scores: list[float] = []
         self._ids = itertools.count(settings.initial_width)
