@@ -50,8 +50,8 @@ class Settings(_Options):
     sampler: Literal["prism", "plain"] = "plain"
     """`prism` searches; `plain` denoises one trajectory."""
     preset: Literal["default", "fast", "paper", "reference"] = "default"
-    """A named group of settings. `fast` has a `quorum` of 2, and refreshes less. `paper` follows the text of PRISM's paper, and
-    `reference` its authors' code."""
+    """A named group of settings. `fast` has a `quorum` of 2, and refreshes less. `paper` follows the text of
+    PRISM's paper, and `reference` its authors' code."""
 
     initial_width: Width = 16
     """The most trajectories that start (the paper's N)."""
@@ -60,7 +60,7 @@ class Settings(_Options):
     the search is best-of-N. Defaults to `initial_width`, and to 8 with a `window`."""
     with_greedy: bool = True
     """One trajectory of a search always takes its likeliest token, so that the greedy answer is a candidate.
-    With `n` choices, only the first has one. It defaults to off once `final_width` or a `window` is stated."""
+    With `n` choices, only the first has one. Stating `final_width` or a `window` turns it off."""
     prune_at: Literal["block", "window"] = "block"
     """Trajectories are scored and pruned once, when they have filled their first block; or several times,
     in the paper's `window`. Stating `window`, `decay` or `prune_interval` chooses that."""

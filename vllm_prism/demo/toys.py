@@ -34,8 +34,8 @@ TOYS = {
         title="Demo model",
         problems=pairs.problems,
         num_shown=300,
-        remark="A reply here takes five steps, so pruning saves little over best-of-16; "
-        "stopping early saves more.",
+        remark="A reply here takes six steps, and trajectories that are alike share them. "
+        "Longer replies save more: try --toy sums.",
     ),
     "sums": Toy(
         model=DEMO_SUMS_MODEL,

@@ -13,12 +13,13 @@ def caveats(candidates: list[Candidate], vote: Vote, settings: Settings) -> Iter
         return
     if all(candidate.finish_reason == "length" for candidate in candidates):
         yield f"every candidate was cut off at max_tokens ({settings.max_tokens})"
+    scores, totals = [candidate.score for candidate in candidates], list(vote.votes.values())
+    seeks_quorum = settings.quorum and vote.groups and vote.task != "prose"
+    if seeks_quorum and has_quorum(vote.groups[0], scores, settings):
+        if totals[0] < max(totals):
+            yield "the winner has a quorum of accepted candidates, which beats an answer with more votes"
+        return
     if len(candidates) > 1 and len({candidate.text for candidate in candidates}) == 1:
         yield "every candidate has the same text, so the vote had nothing to choose from"
-    if not settings.quorum or not vote.groups or vote.task == "prose":
-        return
-    scores, totals = [candidate.score for candidate in candidates], list(vote.votes.values())
-    if not has_quorum(vote.groups[0], scores, settings):
+    if seeks_quorum:
         yield "no answer had a quorum of accepted candidates, so the vote alone chose"
-    elif totals[0] < max(totals):
-        yield "the winner has a quorum of accepted candidates, which beats an answer with more votes"
