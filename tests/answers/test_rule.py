@@ -181,6 +181,7 @@ def test_of_those_that_agree_a_finished_one_is_returned():
             {"Bern": 2},
         ),
         ("How much do 5 cost?", ["So she pays $20 for the 5.", "So 5 cost $20."], {"20": 2}),
+        ("Fix:\ndef f(x): return x", ["Sure\n```python\ndef f(x): return 1\n```"], {"def f(x): return 1": 1}),
         ("", ["👍", "👍", "👎"], {"👍": 2, "👎": 1}),
         ("", ['{"a": 1,}', '{"a": 1,}', '{"a": 2}'], {'{"a": 2}': 1}),
         ("", ["```sql\nDELETE FROM t\n```\nNow:\n```sql\nSELECT * FROM t\n```"], {"DELETE FROM t": 1}),

@@ -344,6 +344,8 @@ FRAGMENTS = [
     "<answer>",
     "</answer>",
     "####",
+    " MİO",
+    "fİve",
     "```\n",
     "def f():",
     r"\frac",

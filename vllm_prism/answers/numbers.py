@@ -26,7 +26,7 @@ _NUMBER = (
     rf"|(?P<power>{_POWER_OF_TEN})"
     rf"|(?P<top>{_DECIMAL})(?:[eE](?P<exponent>[-+]?\d++)| ?/ ?(?P<bottom>{_DECIMAL})"
     rf"| ?(?:[x×*·]|\\times|\\cdot) ?(?P<factor>{_POWER_OF_TEN}))?)"
-    rf"(?:(?P<ordinal>st|nd|rd|th)\b| (?P<scale>(?i:{'|'.join(_SCALES)}))s?\b)?)"
+    rf"(?:(?P<ordinal>st|nd|rd|th)\b| (?P<scale>(?ai:{'|'.join(_SCALES)}))s?\b)?)"
 )
 _NUMBER_AT = re.compile(_NUMBER)
 # The look-behinds skip the digits of "H2O" and "cm^2", and read "16-3" and "16 - 3" as subtractions.
@@ -46,7 +46,8 @@ _SMALL = (
 ).split()
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
 _SPELT = re.compile(
-    rf"(?:({'|'.join(_TENS)})(?:[- ]({'|'.join(_SMALL[1:10])}))?|({'|'.join(_SMALL)}))\b(?!-)", re.IGNORECASE
+    rf"(?:({'|'.join(_TENS)})(?:[- ]({'|'.join(_SMALL[1:10])}))?|({'|'.join(_SMALL)}))\b(?!-)",
+    re.IGNORECASE | re.ASCII,
 )
 _IDEOGRAPHIC_DIGITS = str.maketrans("零一二两三四五六七八九", "01223456789")
 _IDEOGRAPHIC_SCALES = {"亿": 10**8, "億": 10**8, "万": 10**4, "萬": 10**4, "千": 1000, "百": 100, "十": 10}

@@ -63,7 +63,8 @@ def code_answer(text: str, opening: str) -> Answer | None:
         # The prompt opened this fence.
         outside, blocks = blocks[0].lead_in, []
     start = blocks[0].lead_in if blocks else outside
-    if opening and start.strip() and (whole := _continued(opening, start)):
+    stands_alone = any(DEFINITION.search(block.code) for block in blocks)
+    if opening and start.strip() and not stands_alone and (whole := _continued(opening, start)):
         return whole
     blocks = [block for block in blocks if block.code.strip()]
     if blocks and (answer := _fenced(blocks)):
@@ -154,6 +155,5 @@ def _by_tokens(code: str, family: str) -> Answer | None:
 
 
 def _broken(code: str) -> Answer | None:
-    return (
-        Answer(code.strip("\r\n").rstrip(), "broken code", " ".join(code.split())) if code.strip() else None
-    )
+    words = " ".join(code.split())
+    return Answer(code.strip("\r\n").rstrip(), "broken code", words) if words else None

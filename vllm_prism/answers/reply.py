@@ -3,15 +3,21 @@
 import re
 from functools import cached_property
 
-from vllm_prism.answers import statements
 from vllm_prism.answers.answer import Answer
 from vllm_prism.answers.asides import before_new_question, first_turn, is_stub, without_thinking
 from vllm_prism.answers.choices import choice, mentioned_choice
+from vllm_prism.answers.conclusions import (
+    closing_sentences,
+    concluding_answer,
+    sentences,
+)
 from vllm_prism.answers.fences import split_fences
 from vllm_prism.answers.json_values import json_answer
+from vllm_prism.answers.markers import marked_answer
 from vllm_prism.answers.pattern import AnswerPattern
 from vllm_prism.answers.programs import code_answer, looks_like_code
 from vllm_prism.answers.question import Question
+from vllm_prism.answers.statements import bare_answer, echoed_answer, stated_answer
 from vllm_prism.answers.values import as_text, read_value
 
 _ARITHMETIC = re.compile(
@@ -56,12 +62,12 @@ class Reply:
             return read_value(self._matched)
         # A box in a program's source is the program's business.
         is_program = looks_like_code(self._outside, self._blocks) if self._blocks else False
-        return statements.marked_answer(self._outside if is_program else self._text, self.is_cut_off)
+        return marked_answer(self._outside if is_program else self._text, self.is_cut_off)
 
     @cached_property
     def stated(self) -> Answer | None:
         """The answer that is marked, or else announced."""
-        return self.marked or (None if self.is_cut_off else statements.stated_answer(self._outside))
+        return self.marked or (None if self.is_cut_off else stated_answer(self._outside))
 
     @cached_property
     def is_stub(self) -> bool:
@@ -119,8 +125,8 @@ class Reply:
     def _clear(self) -> Answer | None:
         return (
             self.stated
-            or (statements.echoed_answer(self._text, self._question) if self._question.text else None)
-            or statements.bare_answer(self._text)
+            or (echoed_answer(self._text, self._question) if self._question.text else None)
+            or bare_answer(self._text)
         )
 
     @cached_property
@@ -140,9 +146,8 @@ class Reply:
         text = self._text if self._matched is None else self._matched
         if self.is_cut_off and self._matched is None:
             # Only a fence that was closed is known to hold all of its code.
-            if not any(block.is_closed for block in self._blocks) and not (
-                self._blocks and self._question.open_code
-            ):
+            closes_prompts_fence = self._blocks and self._question.open_code
+            if not (closes_prompts_fence or any(block.is_closed for block in self._blocks)):
                 return None
             if not self._blocks[-1].is_closed:
                 text = text[: len(text) - len(self._blocks[-1].code)]
@@ -164,20 +169,18 @@ class Reply:
 
     @cached_property
     def _closing(self) -> list[str]:
-        return statements.closing_sentences(self._outside, _CLOSING_SENTENCES)
+        return closing_sentences(self._outside, _CLOSING_SENTENCES)
 
     @cached_property
     def _mentioned(self) -> Answer | None:
         """The option that the last sentence names, or else the first; none if they name two."""
-        ends = {*self._closing[:1], *statements.sentences(self._outside[:400])[:1]}
+        ends = {*self._closing[:1], *sentences(self._outside[:400])[:1]}
         found = {mentioned_choice(sentence, self._question.options) for sentence in ends} - {None}
         return found.pop() if len(found) == 1 else None
 
     @cached_property
     def _last_number(self) -> Answer | None:
-        answers = (
-            statements.concluding_answer(sentence, True, self._question.numbers) for sentence in self._closing
-        )
+        answers = (concluding_answer(sentence, True, self._question.numbers) for sentence in self._closing)
         return next(filter(None, answers), None)
 
     @property
@@ -188,9 +191,7 @@ class Reply:
         if gives_year or self._question.wants_number or _ARITHMETIC.search(self._outside):
             return self._last_number is not None
         last = self._closing[0] if self._closing else ""
-        answer = (
-            statements.concluding_answer(last, or_any_number=False) if re.search(r"[\d$]", last) else None
-        )
+        answer = concluding_answer(last, or_any_number=False) if re.search(r"[\d$]", last) else None
         if not answer:
             return False
         if answer.kind == "expression" or _CONCLUDES.search(last):
@@ -203,10 +204,6 @@ class Reply:
 
 def _has_answered(text: str) -> bool:
     """Whether a "Question:" after this text is a new one, and not the model restating its own."""
-    if (
-        statements.marked_answer(text, False)
-        or statements.stated_answer(text)
-        or statements.bare_answer(text)
-    ):
+    if marked_answer(text, False) or stated_answer(text) or bare_answer(text):
         return True
     return bool(_ARITHMETIC.search(text) or _CONCLUDES.search(text[-200:]) or split_fences(text)[1])
