@@ -25,7 +25,14 @@ pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU runs the rea
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 512}
 # Dynamo's pieces, run as they are: the stand-in can't see inside Inductor's.
 GRAPHS = {"backend": "eager", "prefill_cudagraph_capture_token_sizes": [16, 48, 96, 160, 256]}
-SEARCH = {"initial_width": 6, "final_width": 3, "block_length": 12, "max_tokens": 29, "refresh_below": 0}
+SEARCH = {
+    "preset": "paper",
+    "initial_width": 6,
+    "final_width": 3,
+    "block_length": 12,
+    "max_tokens": 29,
+    "refresh_below": 0,
+}
 
 
 def search(llm):

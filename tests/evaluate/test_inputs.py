@@ -25,11 +25,12 @@ def plan(specs=(), sweeps=(), **flags):
     return {method.name: method.settings for method in plan_methods(specs, sweeps, flags, {})}
 
 
-def test_default_methods_are_the_papers_and_greedy():
+def test_default_methods_are_the_papers_the_default_search_and_greedy():
     assert plan() == {
         "greedy": {"sampler": "plain", "temperature": 0},
         "one-sample": {"sampler": "plain"},
         "best-of-16": {"initial_width": 16, "final_width": 16},
+        "prism": {},
         "prism-k2": {"final_width": 2},
         "prism-k4": {"final_width": 4},
         "prism-k8": {"final_width": 8},
@@ -87,7 +88,7 @@ def test_every_setting_can_be_swept(setting):
         ("--sweep cache=exact,", "empty item"),
         ("--sweep verifier=self,external", "needs --prism-verifier-model"),
         ("--method greedy --sweep final_width=2,4", "--sweep final_width would change nothing"),
-        ("--prism-final-width 4", "--prism-final-width would change nothing"),
+        ("--method prism-k2 --prism-final-width 4", "--prism-final-width would change nothing"),
         ("--prism-decay 2 --sweep decay=3,4", "--prism-decay would change nothing"),
         ("--prism-question why", "each problem has its own"),
         ("--baseline best", "--baseline best is not among the methods: greedy"),

@@ -24,6 +24,8 @@ MESSAGES = "/v1/messages"
 QUESTION = problems(1, seed=0)[0]["question"]
 PLAIN = {"prism_sampler": "plain"}
 POISONED_TOKEN = 7
+# Those of the demo server's configuration.
+SERVER_SETTINGS = {"final_width": 4, "window": (0.5, 0.9), "prune_margin": 0}
 MAX_WIDTH = 128
 
 

@@ -10,11 +10,20 @@ import sys
 import openai
 import pytest
 
-from tests.serving.servers import CHAT, COMPLETIONS, QUESTION, ROOT, TIMEOUT, VLLM, body_for, text_of, user
+from tests.serving.servers import (
+    CHAT,
+    COMPLETIONS,
+    QUESTION,
+    ROOT,
+    SERVER_SETTINGS,
+    TIMEOUT,
+    VLLM,
+    body_for,
+    text_of,
+    user,
+)
 from vllm_prism import DEMO_MODEL, PrismParams, SearchReport, report
 from vllm_prism.demo import problems
-
-SERVER_SETTINGS = {"final_width": 4, "window": (0.5, 0.9)}
 
 
 def run(*command, **options):

@@ -4,7 +4,18 @@ import json
 
 import pytest
 
-from tests.serving.servers import BATCH, CHAT, COMPLETIONS, MESSAGES, PLAIN, QUESTION, body_for, text_of, user
+from tests.serving.servers import (
+    BATCH,
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    PLAIN,
+    QUESTION,
+    SERVER_SETTINGS,
+    body_for,
+    text_of,
+    user,
+)
 from vllm_prism import PrismParams, SearchReport, report
 
 SAMPLERS = [PLAIN, {"prism_initial_width": 4}]
@@ -88,7 +99,7 @@ def test_each_of_several_prompts_gets_the_choices_it_would_get_alone(server, as_
 
 
 def test_every_way_to_ask_gives_the_reply_of_llm_chat(server, demo_llm):
-    params = PrismParams(initial_width=6, final_width=4, window=(0.5, 0.9), temperature=0, max_tokens=48)
+    params = PrismParams(initial_width=6, temperature=0, max_tokens=48, **SERVER_SETTINGS)
     (offline,) = demo_llm.chat(user(), params=params, use_tqdm=False)
     fields = {"temperature": 0, "max_tokens": 48, "vllm_xargs": {"prism_initial_width": 6}}
 

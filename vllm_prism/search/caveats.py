@@ -15,11 +15,12 @@ def caveats(candidates: list[Candidate], vote: Vote, settings: Settings) -> Iter
         yield f"every candidate was cut off at max_tokens ({settings.max_tokens})"
     scores, totals = [candidate.score for candidate in candidates], list(vote.votes.values())
     seeks_quorum = settings.quorum and vote.groups and vote.task != "prose"
-    if seeks_quorum and has_quorum(vote.groups[0], scores, settings):
-        if totals[0] < max(totals):
-            yield "the winner has a quorum of accepted candidates, which beats an answer with more votes"
-        return
-    if len(candidates) > 1 and len({candidate.text for candidate in candidates}) == 1:
+    is_met = seeks_quorum and has_quorum(vote.groups[0], scores, settings)
+    # A few that agree, chosen from among others, are what a quorum is for.
+    were_chosen = is_met and len(candidates) < settings.initial_width
+    if len(candidates) > 1 and len({candidate.text for candidate in candidates}) == 1 and not were_chosen:
         yield "every candidate has the same text, so the vote had nothing to choose from"
-    if seeks_quorum:
+    if is_met and totals[0] < max(totals):
+        yield "the winner has a quorum of accepted candidates, which beats an answer with more votes"
+    if seeks_quorum and not is_met:
         yield "no answer had a quorum of accepted candidates, so the vote alone chose"
