@@ -27,6 +27,7 @@ class Denoiser:
     def __init__(self, settings: Settings, canvas: Canvas, stops: StopChecker) -> None:
         self._settings = settings
         self._rule = COMMIT_RULES[settings.commit_by]
+        self._share, self._remainder = divmod(settings.block_length, settings.steps_per_block)
         self._canvas = canvas
         self._stops = stops
         self._sequences = itertools.count(1)
@@ -125,8 +126,7 @@ class Denoiser:
 
     def _quota(self, steps_in_block: int) -> int:
         """The fewest positions to commit, after this many steps in the current block."""
-        share, remainder = divmod(self._settings.block_length, self._settings.steps_per_block)
-        return max(1, share + (steps_in_block < remainder))
+        return self._share + (steps_in_block < self._remainder) or 1
 
 
 def _take(tokens: array, positions: array) -> array:

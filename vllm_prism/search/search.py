@@ -111,12 +111,14 @@ class Search:
 
     def _refine(self, wave: list[Trajectory]) -> Rounds[None]:
         """Finish all of a wave that a quorum does not pause, and score the new candidates."""
-        while wave := self._paused.narrow(_unfinished(wave)):
-            yield from self._step(Step(wave, "refine"))
+        while wave := self._paused.narrow(wave):
+            if (yield from self._step(Step(wave, "refine"))):
+                wave = _unfinished(wave)
         unscored = self._finished[len(self._scores) :]
         self._scores += yield from self._verifier.score(unscored, step=0)
 
-    def _step(self, step: Step) -> Rounds[None]:
+    def _step(self, step: Step) -> Rounds[bool]:
+        """Returns whether any trajectory finished."""
         settings = self._settings
         commits_early = settings.early_commit == "always" or step.stage == "refine"
         threshold = settings.commit_threshold if commits_early else 1
@@ -127,6 +129,7 @@ class Search:
             self._unfinished = _unfinished(self._unfinished)
         if self._trace:
             self._trace.stepped(step.stage, step.moving)
+        return ended != []
 
     def _thin(self, rivals: list[Trajectory], target: int) -> Rounds[list[Trajectory]]:
         """Keep the best, and fork them to replace the others. Returns the survivors and their children."""
