@@ -52,10 +52,10 @@ def python_answer(sources: Sequence[str], among_prose: bool = False) -> Answer |
     statements: list[_Statement] = []
     is_broken, is_whole = False, True
     for source in sources:
-        parsed = _parse(source)
-        if parsed is None and (among_prose or DEFINITION.search(source)):
+        parsed, defines = _parse(source), DEFINITION.search(source)
+        if parsed is None and (among_prose or defines):
             parsed, is_whole = _parse_in_chunks(source), False
-        if DEFINITION.search(source):
+        if defines:
             # A later block may correct a broken one.
             is_broken = parsed is None
         statements += parsed or []
@@ -156,16 +156,11 @@ def _parse_in_chunks(source: str) -> list[_Statement] | None:
     return statements
 
 
-def _parse_tree(source: str) -> ast.Module | None:
+def _parse(source: str) -> list[_Statement] | None:
     try:
         with _PARSER_LOCK:
-            return ast.parse(source, "<candidate>")
+            tree = ast.parse(source, "<candidate>")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
-def _parse(source: str) -> list[_Statement] | None:
-    if (tree := _parse_tree(source)) is None:
         return None
     lines = re.split(r"\r\n|\r|\n", source)
     return [_statement(node, lines) for node in tree.body]
@@ -179,7 +174,7 @@ def _statement(node: ast.stmt, lines: list[str]) -> _Statement:
 
 
 def _flatten(root: ast.stmt) -> tuple[list[object], set[str], set[str]]:
-    """Three times as fast as `ast.dump`, and it finds the names in the same pass."""
+    """What `ast.dump` would tell, and in the same pass the names that are read and bound."""
     shape: list[object] = []
     reads: set[str] = set()
     binds: set[str] = set()

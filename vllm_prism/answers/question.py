@@ -36,7 +36,7 @@ class Question:
 
     @cached_property
     def words(self) -> set[str]:
-        return {"it", "the", *normal_text(self._ends).split()} if self.text else set()
+        return {"it", "the", *normal_text(self._ends).split()}
 
     @cached_property
     def numbers(self) -> set[Fraction]:

@@ -117,7 +117,7 @@ class Reply:
             return (None if is_words else self._clear) or self._last_number
         return self._clear or self.whole
 
-    @property
+    @cached_property
     def whole(self) -> Answer | None:
         return as_text(self._text)
 
@@ -141,7 +141,7 @@ class Reply:
             return False
         return bool("json" in languages or _OPENS_OBJECT.match(self._text) or self._json)
 
-    @property
+    @cached_property
     def _code(self) -> Answer | None:
         text = self._text if self._matched is None else self._matched
         if self.is_cut_off and self._matched is None:

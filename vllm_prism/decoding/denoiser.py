@@ -126,7 +126,8 @@ class Denoiser:
 
     def _quota(self, steps_in_block: int) -> int:
         """The fewest positions to commit, after this many steps in the current block."""
-        return self._share + (steps_in_block < self._remainder) or 1
+        share = self._share + (steps_in_block < self._remainder)
+        return share or 1
 
 
 def _take(tokens: array, positions: array) -> array:

@@ -54,8 +54,7 @@ def is_settled(vote: Vote, scores: Sequence[float], num_unfinished: int, setting
     winners, *rivals = vote.groups
     if has_quorum(winners, scores, settings):
         return True
-    most_accepted = max((_num_accepted(rival, scores, settings) for rival in rivals), default=0)
-    if most_accepted + num_unfinished >= settings.quorum:
+    if _most_accepted(rivals, scores, settings) + num_unfinished >= settings.quorum:
         return False
     # A candidate adds at most 1 to a count, or to a sum of scores.
     lead, runner_up = [*vote.votes.values(), 0][:2]
@@ -67,8 +66,11 @@ def next_wave_width(vote: Vote, scores: Sequence[float], settings: Settings) -> 
     # Free prose never agrees, so it gains nothing by waiting.
     if vote.task == "prose":
         return settings.initial_width
-    most_accepted = max((_num_accepted(group, scores, settings) for group in vote.groups), default=0)
-    return max(settings.quorum - most_accepted, len(scores) // 2, 1)
+    return max(settings.quorum - _most_accepted(vote.groups, scores, settings), len(scores) // 2, 1)
+
+
+def _most_accepted(groups: Sequence[Sequence[int]], scores: Sequence[float], settings: Settings) -> int:
+    return max((_num_accepted(members, scores, settings) for members in groups), default=0)
 
 
 def _num_accepted(members: Sequence[int], scores: Sequence[float], settings: Settings) -> int:

@@ -44,11 +44,11 @@ class Conversation:
         """Found by the chat template's markup. A prompt with none is all question."""
         markup = vocabulary.markup
         text = vocabulary.decode(prompt, skip_special_tokens=False)
-        if not markup.user_header or markup.user_header not in text:
+        skips_template = vocabulary.lacks_chat_markup(text)
+        if skips_template or not markup.user_header:
             note = "the prompt did not go through the chat template, which an Instruct model needs"
-            return cls(
-                [Turn("user", vocabulary.without_controls(text))], notes=[note] if markup.user_header else []
-            )
+            question = Turn("user", vocabulary.without_controls(text))
+            return cls([question], notes=[note] if skips_template else [])
         preamble, *exchanges = text.split(markup.user_header)
         turns = []
         # The system prompt that a template adds by itself says nothing of this request.
@@ -56,8 +56,8 @@ class Conversation:
             instructions = vocabulary.without_controls(preamble).strip()
             turns.append(Turn("system", re.sub(r"(?i)\A(?:<role>)?system(?:</role>)?\s*", "", instructions)))
         for exchange in exchanges:
-            question, _, replies = exchange.partition(markup.reply_header or "\0")
-            turns.append(Turn("user", vocabulary.without_controls(question)))
+            asked, _, replies = exchange.partition(markup.reply_header or "\0")
+            turns.append(Turn("user", vocabulary.without_controls(asked)))
             turns.append(Turn("assistant", vocabulary.without_controls(replies)))
         prefill = replies.rpartition(markup.reply_header or "\0")[2]
         return cls([turn for turn in turns[:-1] if turn.text or turn.role == "user"], prefill)
