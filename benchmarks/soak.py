@@ -1,7 +1,7 @@
 """A bounded soak of a running server: mixed requests, a tenth disconnecting and a tenth invalid.
 
     vllm serve $(vllm-prism demo --model-path) --sampler prism --host 127.0.0.1 --dtype float32 \\
-        --num-gpu-blocks-override 160 &
+        --num-gpu-blocks-override 40 &
     python benchmarks/soak.py --pid $!      # once the server is up
 
 It fails on a 5xx, a hang, a seeded reply that differs from its solo reply, a pool that never queued, a

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from vllm_prism.engine.config import is_ours
 def patch(module: ModuleType) -> None:
     for method in ("generate", "chat", "enqueue", "enqueue_chat"):
         wrapt.wrap_function_wrapper(module.LLM, method, _accept_params)
+        wrapt.wrap_function_wrapper(module.LLM, method, _as_one_call)
         wrapt.wrap_function_wrapper(module.LLM, method, _drop_requests_on_error)
     # Its outputs so far are lost with it, so the rest of what was enqueued would come back with gaps.
     wrapt.wrap_function_wrapper(
@@ -30,6 +32,12 @@ def _accept_params(method: Callable[..., Any], llm: Any, args: Any, kwargs: dict
             raise TypeError("params is another name for sampling_params; pass one of them")
         kwargs = {"sampling_params" if name == "params" else name: value for name, value in kwargs.items()}
     return method(*args, **kwargs)
+
+
+def _as_one_call(method: Callable[..., Any], llm: Any, args: Any, kwargs: Any) -> Any:
+    admission = llm.input_processor.prism_admission
+    with admission.one_call() if admission else nullcontext():
+        return method(*args, **kwargs)
 
 
 def _drop_requests_on_error(

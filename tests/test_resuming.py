@@ -28,6 +28,7 @@ REVERSED = "prompt\nd\nc\nb\na\n"
 # The settings that 0.1.0 lacked, at the values that do what it did.
 SINCE_RELEASE = {
     "answer_pattern": None,
+    "horizon": -1,
     "prune_at": "window",
     "prune_margin": 0,
     "refresh_after": 1,

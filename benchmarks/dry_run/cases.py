@@ -28,10 +28,12 @@ class Case(NamedTuple):
     quantization: str | None = None
     layers: int | None = None
     flags: tuple[str, ...] = ()
+    prompt_length: int | None = None
 
     def __str__(self) -> str:
         depth = self.layers and f"{self.layers} layers"
-        return " ".join(filter(None, (self.card, self.model, self.quantization, depth, *self.flags)))
+        prompt = self.prompt_length and f"prompt of {self.prompt_length}"
+        return " ".join(filter(None, (self.card, self.model, self.quantization, depth, prompt, *self.flags)))
 
 
 SHORT = [Case("h100", "llada"), Case("4090", "llada2", "gptq", layers=2)]
@@ -40,6 +42,7 @@ FULL = [
     *(Case(card, model) for card in CARDS for model in MODELS if (card, model) != ("4090", "llada2")),
     *(Case(card, model, scheme) for card in CARDS for model in list(MODELS)[:3] for scheme in QUANTIZATIONS),
     Case("4090", "dream", flags=("--attention-backend=TRITON_ATTN",)),
+    Case("4090", "llada", prompt_length=2000),
 ]
 
 
@@ -57,13 +60,15 @@ def run_case(case: Case) -> Outcome:
         write_hollow_checkpoint(
             replace(shape, layers=case.layers or shape.layers), case.quantization, Path(folder)
         )
-        return run_search(device, Path(folder), flags)
+        return run_search(device, Path(folder), flags, case.prompt_length)
 
 
 def misses(outcome: Outcome) -> list[str]:
     found = [name for name, target in TARGETS.items() if fmean(step[name] for step in outcome.steps) > target]
     found += [name for name, limit in LIMITS.items() if max(step[name] for step in outcome.steps) > limit]
     found += [f"{name} compiled late" for name in outcome.compiled_later]
+    if not outcome.num_cached_steps:
+        found.append("no step used the KV cache")
     return found if outcome.is_on_fast_path else [*found, "the fast path failed"]
 
 
@@ -76,5 +81,6 @@ def describe(outcome: Outcome) -> str:
         f"{len(outcome.steps)} steps, each with {', '.join(map(counts, TARGETS | LIMITS))}; "
         f"{len(outcome.compiled_at_start)} kernels compiled at start-up, "
         f"{len(outcome.compiled_later)} later; "
+        f"{outcome.num_cached_steps} steps on the cache, {outcome.computed_tokens:,} tokens computed; "
         f"KV cache {outcome.cache_bytes / 2**30:.1f} GiB, peak {outcome.peak_bytes / 2**30:.1f} GiB"
     )

@@ -29,6 +29,8 @@ class Outcome(NamedTuple):
     cache_bytes: int
     peak_bytes: int
     is_on_fast_path: bool
+    computed_tokens: int
+    num_cached_steps: int
 
 
 def pretend(card: cards.Card, bytes_in_use: int = 0) -> Device:
@@ -46,7 +48,7 @@ def pretend(card: cards.Card, bytes_in_use: int = 0) -> Device:
     return device
 
 
-def run_search(device: Device, folder: Path, flags: list[str], **settings: Any) -> Outcome:
+def run_search(device: Device, folder: Path, flags: list[str], prompt_length: int | None = None) -> Outcome:
     """Start as `vllm serve` would. Inductor needs a real device, so Dynamo's pieces run as traced."""
     from vllm import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
@@ -56,7 +58,7 @@ def run_search(device: Device, folder: Path, flags: list[str], **settings: Any) 
 
     from benchmarks.invented import PROMPT_LENGTH, invented_results
     from benchmarks.measure import random_prompt
-    from vllm_prism import PrismParams
+    from vllm_prism import PrismParams, report
 
     args = make_arg_parser(FlexibleArgumentParser()).parse_args(
         ["--model", str(folder), "-cc.backend=eager", *flags]
@@ -66,15 +68,17 @@ def run_search(device: Device, folder: Path, flags: list[str], **settings: Any) 
     runner = engine.model_executor.driver_worker.worker.model_runner
     run, random, at_start = runner.run, np.random.default_rng(0), device.compiled[:]
 
+    layouts = []
+
     def run_and_invent(forward: Any, memory: Any) -> Any:
+        layouts.append(forward.layout)
         output, results = run(forward, memory).cpu(), invented_results(forward, random)
         assert (output.shape, output.dtype) == (results.shape, torch.float32)
         return SimpleNamespace(cpu=lambda: SimpleNamespace(numpy=lambda: results))
 
     runner.run, num_traced = run_and_invent, dynamo_counters["stats"]["unique_graphs"]
-    engine.add_request(
-        "0", {"prompt_token_ids": random_prompt(PROMPT_LENGTH, 0)}, PrismParams(seed=0, **settings)
-    )
+    prompt = random_prompt(prompt_length or PROMPT_LENGTH, 0)
+    engine.add_request("0", {"prompt_token_ids": prompt}, PrismParams(seed=0))
     steps = []
     while engine.has_unfinished_requests():
         device.counts.clear()
@@ -91,6 +95,8 @@ def run_search(device: Device, folder: Path, flags: list[str], **settings: Any) 
         runner._memory.pool.nbytes,
         device.peak_bytes,
         runner.execution.is_fast,
+        report(output).computed_tokens,
+        sum((layout.query_lengths < layout.key_lengths).any() for layout in layouts),
     )
 
 

@@ -10,6 +10,7 @@ from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.commit import COMMIT_RULES
 from vllm_prism.decoding.denoiser import Denoiser
+from vllm_prism.decoding.kv_cache import KVCache
 from vllm_prism.decoding.rows import Prediction
 from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import StopChecker, StopParams
@@ -67,10 +68,11 @@ def test_every_commit_rule_can_be_named():
 def test_equal_tokens_share_a_cached_row_only_on_one_cache():
     denoiser, started = set_up(max_tokens=4, block_length=4)
     trajectories = [Trajectory(index, index, started(1.0)) for index in range(3)]
-    for trajectory, sequence in zip(trajectories, (101, 101, 102), strict=True):
-        trajectory.state.sequence = sequence
+    one, other = (KVCache.of_prefix(trajectories[0].state.tokens) for _ in range(2))
+    for trajectory, cache in zip(trajectories, (one, one, other), strict=True):
+        trajectory.state.cache = cache
     cached, fresh = (next(denoiser.step(trajectories, 1, look_ahead)) for look_ahead in (False, True))
-    assert [(row.parent, row.seeds) for row in cached] == [(101, [0, 1]), (102, [2])]
+    assert [(row.parent, row.seeds) for row in cached] == [(one, [0, 1]), (other, [2])]
     assert [(row.parent, row.seeds) for row in fresh] == [(None, [0, 1, 2])]
 
 

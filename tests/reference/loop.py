@@ -171,7 +171,7 @@ class PlainLoop:
 
     def visible(self, path):
         if not self.network.block_causal:
-            return self.length
+            return self.length if self.s.horizon == -1 else min(self.length, path.block.stop + self.s.horizon)
         return math.ceil((path.block.stop - self.network.shift) / self.seen_together) * self.seen_together
 
     def batched(self, rows):
@@ -211,7 +211,9 @@ class PlainLoop:
                 }
             )
         if refresh or path.in_doubt:
-            logits = run(range(self.start - shift if is_shared and path.cache else 0, self.length))
+            if path.cache and path.cache[0][0].shape[2] != self.visible(path):
+                path.cache = {}
+            logits = run(range(self.start - shift if is_shared and path.cache else 0, self.visible(path)))
         path.guesses = path.guesses + 1 if path.in_doubt else 0
         path.seen = path.tokens[:]
         return logits

@@ -38,7 +38,12 @@ class Script:
         model = ModelInfo(self.vocabulary, Conventions(), max_length=512)
         prompt = verifier_for(self.settings).prompt(self.settings, model, "Why?", "")
         request = SearchRequest(
-            settings=self.settings, notes=notes, question="Why?", prefill="", verifier_prompt=prompt
+            call_id="",
+            settings=self.settings,
+            notes=notes,
+            question="Why?",
+            prefill="",
+            verifier_prompt=prompt,
         )
         self.search = Search(model, self.prompt, request, StopParams(), choice=0)
 

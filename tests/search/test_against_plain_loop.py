@@ -45,6 +45,7 @@ def test_the_papers_search_without_a_cache(engine, family):
         {"block_length": 4, "steps_per_block": 12, "remask_count": 3, "window": (0.2, 0.6)},
         {"window": (0.5, 0.5)},
         {"final_width": 6},
+        {"horizon": 0},
         {"prune_at": "block", "commit_threshold": 0.3},
         {"prune_at": "block", "commit_threshold": 0.3, "prune_margin": 0.5},
         {"preset": "reference"},
@@ -66,8 +67,9 @@ def test_other_settings_without_a_cache(engine, family, settings):
         {"refresh_below": 0},
         {"refresh_below": 0.25, "refresh_after": 3, "max_tokens": 70, "block_length": 32},
         {"refresh_below": 0.15, "block_length": 4, "steps_per_block": 12, "remask_count": 3},
+        {"refresh_below": 0.15, "block_length": 4, "steps_per_block": 12, "remask_count": 3, "horizon": 7},
     ],
-    ids=["never in doubt", "whole pages", "remasks in earlier blocks"],
+    ids=["never in doubt", "whole pages", "remasks in earlier blocks", "a horizon"],
 )
 def test_pages_equal_a_dense_cache(engine, family, cache, settings):
     output, found = ask(engine(family), QUESTION, cache=cache, seed=2, **PAPER | settings)

@@ -118,4 +118,4 @@ def test_a_vote_that_needs_algebra_is_deferred():
     script = Script(list(scores), scores, final_width=3, vote="majority")
     assert script.run().answer == r"\sqrt{8}"
     assert [callable(work) for work in script.rounds[-2:]] == [False, True]
-    assert script.search.width == 0 and not script.search.live_sequences()
+    assert script.search.width == 0 and not script.search.live_caches()

@@ -16,8 +16,8 @@ prism-final-width: 4
 prism-window: [0.5, 0.9]
 prism-prune-margin: 0
 prism-max-width: {MAX_WIDTH}
-# Room for three searches of the default size, so that a fourth has to queue.
-num-gpu-blocks-override: 160
+# Too few for all 16 trajectories of a search, so that they take turns and other searches queue.
+num-gpu-blocks-override: 40
 """
 
 

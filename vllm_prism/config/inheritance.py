@@ -15,8 +15,10 @@ Level = Mapping[str, Any]
 
 _WIDTHS = ("initial_width", "final_width")
 _UPPER_BOUNDS = {"final_width": "initial_width", "survivors": "initial_width", "remask_count": "remask_pool"}
-# The three that are left out follow from other settings.
-_DECLARED = Settings().model_dump(exclude={"steps_per_block", "commit_by", "verifier_prompt"})
+# Those that are left out follow from other settings.
+_DECLARED = Settings().model_dump(exclude={"steps_per_block", "commit_by", "verifier_prompt", "horizon"})
+# There is no canvas to size, so a generous limit costs nothing. It is that of LLaDA2's publisher.
+_BLOCK_CAUSAL = {"max_tokens": 2048}
 _OF_THE_WINDOW = ("window", "decay", "prune_interval")
 _WITH_A_WINDOW: dict[str, Any] = {
     "prune_at": "window",
@@ -48,7 +50,8 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
     check_conflicts(request)
     if request.keys() & _WIDTHS or request.get("preset") in ("fast", "paper"):
         request = {"sampler": "prism", **request}
-    levels = _with_preset([request, *inherited, family.defaults, _DECLARED], family)
+    of_family = {**_BLOCK_CAUSAL, **family.defaults} if family.block_causal else family.defaults
+    levels = _with_preset([request, *inherited, of_family, _DECLARED], family)
     declared = levels.index(_DECLARED)
     levels.insert(declared, _implied(_merged(levels[:declared])))
     values = _merged(levels)

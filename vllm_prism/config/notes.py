@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 _REPEATABLE = "temperature 0 was read as repeatable"
+# The second is in reports that 0.1.0 saved.
 _ADJUSTMENTS = {"max_tokens": "max_tokens was lowered", "cache": "can't fit the KV cache"}
 
 
@@ -16,10 +17,6 @@ def no_search(names: Iterable[str]) -> str:
 
 def lowered_max_tokens(room: int) -> str:
     return f"{_ADJUSTMENTS['max_tokens']} to {room}, which is all that the context has room for"
-
-
-def dropped_cache(cache: str) -> str:
-    return f'cache="{cache}" {_ADJUSTMENTS["cache"]}, so the search ran with cache="exact"'
 
 
 def shortened_conversation(num_left_out: int, num_turns: int) -> str:

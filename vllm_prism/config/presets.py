@@ -9,6 +9,7 @@ _PAPER = {
     "quorum_score": 0.5,
     "commit_threshold": 0.95,
     "vote": "majority",
+    "horizon": -1,
     "refresh_below": 0.6,
     "refresh_after": 1,
 }

@@ -13,6 +13,7 @@ MAX_WIDTH = 256
 MAX_BLOCK_LENGTH = 4096
 MAX_TEMPLATE_CHARACTERS = 8192
 MAX_QUESTION_CHARACTERS = 200_000
+MAX_STOP_CHARACTERS = 1024
 
 # Settings that vLLM's own requests already have a field for.
 SAMPLING_FIELDS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed")
@@ -134,6 +135,11 @@ class Settings(_Options):
     """What a step recomputes. `exact`: every position. `adaptive`: the current block, and at a refresh every
     position. `shared`: only masks and the last step's commits; the prompt is computed once for all
     trajectories."""
+    horizon: Annotated[int, Field(ge=-1, lt=2**31)] = Field(
+        default_factory=lambda earlier: -1 if earlier["cache"] == "exact" else 512
+    )
+    """The most masks past the current block that a bidirectional model sees, so that a short reply does not
+    pay for a large `max_tokens`. -1 is all. Defaults to 512, and to -1 with `cache="exact"`."""
     refresh_below: Share = 0.85
     """If no mask's confidence reaches this in a cached step, the KV cache is refreshed and the step is
     taken again. 0 turns that off."""
@@ -143,7 +149,8 @@ class Settings(_Options):
     """Add each step's widths, entropies, commits, scores and forks to the report."""
 
     max_tokens: Annotated[int, Field(ge=1, lt=2**31)] = 256
-    """The longest reply. An inherited value shrinks to what the context has room for."""
+    """The longest reply. It defaults to 2,048 for a block-causal model. An inherited value shrinks to what
+    the context has room for."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.7
     """0 is greedy for one trajectory. A search needs trajectories that differ, so there 0 means
     "repeatable": it samples at the inherited temperature, with a fixed seed."""

@@ -23,12 +23,13 @@ class Canvas:
         self.attention_block = family.attention_block(settings.block_length)
         self._mode = settings.cache
         self.length = self.attention_end(self.answer_end)
+        self._horizon = self.length if settings.horizon == -1 else settings.horizon
         self._positions = array("i", range(self.length))
 
         self.keeps_pages = self.block_causal or self._mode != "exact"
         # Block-causal attention makes reuse exact as long as the whole attention block is recomputed.
         self.is_exact = self._mode == "exact" or (self.block_causal and self._mode == "adaptive")
-        # After a search's first row, no row recomputes these leading positions.
+        # A refresh need not recompute these leading positions, unless it moves the horizon.
         self.num_frozen = 0
         if self.block_causal or self._mode == "shared":
             self.num_frozen = self.attention_start(prompt_length - self.shift)
@@ -57,7 +58,14 @@ class Canvas:
 
     def attended(self, block: tuple[int, int]) -> int:
         """How many positions a step in `block` attends to."""
-        return self.attention_end(block[1] - self.shift) if self.block_causal else self.length
+        if self.block_causal:
+            return self.attention_end(block[1] - self.shift)
+        return min(block[1] + self._horizon, self.length)
+
+    @property
+    def first_length(self) -> int:
+        """How many positions the first step attends to."""
+        return self.attended(self.block_at(self.answer_start))
 
     def predicted(self, block: tuple[int, int]) -> int:
         """The end of the positions that a refresh in `block` predicts."""
@@ -67,6 +75,9 @@ class Canvas:
         """What a refresh recomputes, when it may keep the first `num_reusable` positions."""
         needed = self.attention_start(block[0] - self.shift) if self.block_causal else self.num_frozen
         return self._positions[min(num_reusable, needed) : self.attended(block)]
+
+    def unfrozen(self, length: int) -> array:
+        return self._positions[self.num_frozen : length]
 
     def stepped(self, block: tuple[int, int], masked: array, changed: list[int]) -> array:
         """What an ordinary, cached step recomputes."""

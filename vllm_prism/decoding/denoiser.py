@@ -1,6 +1,5 @@
 """One denoising step for a group of trajectories: the rows to run, and what to commit."""
 
-import itertools
 from array import array
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.commit import COMMIT_RULES
+from vllm_prism.decoding.kv_cache import KVCache
 from vllm_prism.decoding.rows import Prediction, Rounds, Row
 from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import StopChecker
@@ -30,7 +30,7 @@ class Denoiser:
         self._share, self._remainder = divmod(settings.block_length, settings.steps_per_block)
         self._canvas = canvas
         self._stops = stops
-        self._sequences = itertools.count(1)
+        self._frozen_prompt: KVCache | None = None
         self.num_computed_tokens = 0
 
     def step(self, trajectories: list[Trajectory], threshold: float, look_ahead: bool) -> Rounds[None]:
@@ -40,67 +40,112 @@ class Denoiser:
             threshold: Masks whose confidence is above this commit too; 1 turns that off.
             look_ahead: Refresh, and predict the masks of later blocks too, so that there is a guess to score.
         """
-        must_refresh = look_ahead or self._canvas.is_exact
         while trajectories:
-            groups = self._group(trajectories, must_refresh)
-            rows = [self._row(group, look_ahead) for group in groups]
-            predictions = yield rows
-            # Those whose cached step was not confident take it again, as a refresh.
-            trajectories, must_refresh = [], True
-            for group, row, prediction in zip(groups, rows, predictions, strict=True):
-                confidence = max(prediction.top_probabilities[: row.num_sampled])
-                is_unconfident = confidence < self._settings.refresh_below
-                if is_unconfident and not group.is_refresh:
-                    trajectories += group.members
-                    continue
-                self._commit(group.members, prediction, threshold)
-                for state in {trajectory.state for trajectory in group.members}:
-                    state.num_unconfident = state.num_unconfident + 1 if is_unconfident else 0
-                    state.last_reads, state.last_prediction = row.reads, prediction
+            trajectories = yield from self.attempt(trajectories, threshold, look_ahead)
 
-    def _group(self, trajectories: list[Trajectory], must_refresh: bool) -> list[_Group]:
+    def attempt(
+        self, trajectories: list[Trajectory], threshold: float, look_ahead: bool = False
+    ) -> Rounds[list[Trajectory]]:
+        """Returns those whose cached step was not confident. They committed nothing, and must refresh."""
+        groups = self._group(trajectories, look_ahead)
+        rows = [self._row(group, look_ahead) for group in groups]
+        predictions = yield rows
+        in_doubt = []
+        for group, row, prediction in zip(groups, rows, predictions, strict=True):
+            confidence = max(prediction.top_probabilities[: row.num_sampled])
+            is_unconfident = confidence < self._settings.refresh_below
+            if is_unconfident and not group.is_refresh:
+                in_doubt += group.members
+                for trajectory in group.members:
+                    trajectory.state.must_refresh = True
+                continue
+            self._commit(group.members, prediction, threshold)
+            for state in {trajectory.state for trajectory in group.members}:
+                state.num_unconfident = state.num_unconfident + 1 if is_unconfident else 0
+                # One guess often makes the next tokens sure. After a run of them, a cached step is wasted.
+                state.must_refresh = state.num_unconfident >= self._settings.refresh_after
+                state.last_reads, state.last_prediction = row.reads, prediction
+        return in_doubt
+
+    def cohorts(self, trajectories: list[Trajectory]) -> list[list[Trajectory]]:
+        """Those that would share a row in their next step."""
+        return [group.members for group in self._group(trajectories, look_ahead=False)]
+
+    def refreshes_next(self, state: DecodeState) -> bool:
+        return self._canvas.is_exact or state.must_refresh or state.starts_block
+
+    def _group(self, trajectories: list[Trajectory], look_ahead: bool) -> list[_Group]:
         """Trajectories whose rows would be equal share one."""
         groups: dict[Hashable, _Group] = {}
+        by_state: dict[DecodeState, _Group] = {}
         for trajectory in trajectories:
             state = trajectory.state
-            # One guess often makes the next tokens sure. After a run of them, a cached step would be wasted.
-            is_lost = state.num_unconfident >= self._settings.refresh_after
-            is_refresh = must_refresh or state.starts_block or is_lost
-            # A refresh follows from the tokens alone; a cached step also from what its KV cache holds.
-            if is_refresh:
-                key: Hashable = state.num_steps, state.tokens[self._canvas.answer_start :].tobytes()
-            else:
-                key = state.sequence, state.tokens[state.block[0] :].tobytes()
-            if key not in groups:
-                groups[key] = _Group([], is_refresh)
-            groups[key].members.append(trajectory)
+            if state not in by_state:
+                is_refresh = look_ahead or self.refreshes_next(state)
+                # A refresh follows from the tokens and what is frozen; a cached step from all of its cache.
+                if is_refresh:
+                    origin = self._origin(state) if self._canvas.num_frozen else None
+                    key: Hashable = (
+                        origin,
+                        state.num_steps,
+                        state.tokens[self._canvas.answer_start :].tobytes(),
+                    )
+                else:
+                    key = state.cache, state.tokens[state.block[0] :].tobytes()
+                if key not in groups:
+                    groups[key] = _Group([], is_refresh)
+                by_state[state] = groups[key]
+            by_state[state].members.append(trajectory)
         return list(groups.values())
 
     def _row(self, group: _Group, look_ahead: bool) -> Row:
         canvas, state = self._canvas, group.members[0].state
+        length = canvas.attended(state.block)
+        origin = self._origin(state) if canvas.num_frozen else None
         if group.is_refresh:
-            positions = canvas.refreshed(state.block, state.num_reusable)
+            can_reuse = canvas.block_causal or origin is not None
+            positions = canvas.refreshed(state.block, state.num_reusable if can_reuse else 0)
         else:
             positions = canvas.stepped(state.block, state.masked, state.changed)
         row = Row(
             tokens=_take(state.tokens, positions),
             positions=positions,
-            length=canvas.attended(state.block),
+            length=length,
             reads=state.masked + state.later_masks() if look_ahead else state.masked,
             shift=canvas.shift,
             num_sampled=len(state.masked),
             seeds=[trajectory.seed for trajectory in group.members],
             step=state.num_steps + 1,
+            parent=state.cache if len(positions) < length else None,
         )
         if canvas.keeps_pages:
-            row.sequence = next(self._sequences)
-        if len(positions) < row.length:
-            row.parent = state.sequence
+            row.cache = self._cache_of(row, state, group.is_refresh, origin)
         num_reusable = canvas.attention_start(state.block[0])
         for trajectory in group.members:
-            trajectory.state.sequence, trajectory.state.num_reusable = row.sequence, num_reusable
+            trajectory.state.cache, trajectory.state.num_reusable = row.cache, num_reusable
         self.num_computed_tokens += len(positions)
         return row
+
+    def _origin(self, state: DecodeState) -> KVCache | None:
+        """The cache whose frozen positions the state's next row keeps; None if it must compute them."""
+        canvas, cache = self._canvas, state.cache
+        if canvas.block_causal:
+            self._frozen_prompt = self._frozen_prompt or KVCache.of_prefix(state.tokens[: canvas.num_frozen])
+            return self._frozen_prompt
+        # The prompt is stored after the answer, so it moves when the horizon does.
+        if cache is None or cache.length != canvas.attended(state.block):
+            return None
+        return cache.origin or cache
+
+    def _cache_of(self, row: Row, state: DecodeState, is_refresh: bool, origin: KVCache | None) -> KVCache:
+        canvas, basis = self._canvas, None
+        if is_refresh and canvas.block_causal:
+            tokens = state.tokens[canvas.num_frozen : row.length]
+            return KVCache(tokens, canvas.unfrozen(row.length), row.length, origin=origin)
+        if not is_refresh and (basis := row.parent) and self._settings.cache == "adaptive":
+            # It rewrites the whole block, so the steps since the last refresh have left no mark.
+            basis = basis.basis or basis
+        return KVCache(row.tokens, row.positions, row.length, basis, origin)
 
     def _commit(self, members: list[Trajectory], prediction: Prediction, threshold: float) -> None:
         chosen_by_quota: dict[int, list[int]] = {}

@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from vllm_prism.decoding.kv_cache import KVCache
+
 
 @dataclass(slots=True)
 class Row:
@@ -18,8 +20,8 @@ class Row:
         shift: Each of those is read this far to its left, at one of `positions`.
         num_sampled: Tokens are sampled at this many leading `reads`, once for each of `seeds`.
         step: With a seed and a position, this fixes a sample.
-        sequence: Names the KV cache that the row writes; None if nothing is kept.
-        parent: The earlier sequence that `sequence` starts as a fork of; None if it starts empty.
+        cache: The KV cache that the row leaves; None if nothing is kept.
+        parent: The earlier one that `cache` starts as a fork of; None if it starts empty.
         external: The row is for the external verifier, in its vocabulary.
     """
 
@@ -31,8 +33,8 @@ class Row:
     num_sampled: int = 0
     seeds: Sequence[int] = ()
     step: int = 0
-    sequence: int | None = None
-    parent: int | None = None
+    cache: KVCache | None = None
+    parent: KVCache | None = None
     external: bool = False
 
     @classmethod

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.decoding.kv_cache import KVCache
 from vllm_prism.decoding.rows import Prediction
 from vllm_prism.decoding.stopping import End, StopChecker
 
@@ -13,14 +14,15 @@ class DecodeState:
     """Trajectories share one for as long as they sample the same tokens, so that their work is done once.
 
     Attributes:
-        tokens: The whole canvas.
+        tokens: The canvas, as far as any of its steps can have seen.
         first_mask: The position of the first mask.
         block: The start and end of the block that holds it.
         masked: That block's masked positions.
         changed: The positions committed since the KV cache was last written.
-        sequence: Names its KV cache, which other states may share.
+        cache: Its KV cache, which other states may share.
         num_reusable: How many leading positions of that cache a refresh need not recompute.
         num_unconfident: How many of its last steps were refreshes, and still below `refresh_below`.
+        must_refresh: Whether a cached step is ruled out, even within a block.
         last_reads: The masks that its last step predicted.
         last_prediction: What it predicted for them.
         num_steps: How many steps it has taken, which keys its next samples.
@@ -34,16 +36,16 @@ class DecodeState:
     last_prediction: Prediction
 
     def __init__(self, prompt: Sequence[int], canvas: Canvas, mask_id: int) -> None:
-        self.tokens = array("i", prompt) + array("i", [mask_id]) * (canvas.length - len(prompt))
+        self.tokens = array("i", prompt)
         self.changed: list[int] = []
-        self.sequence: int | None = None
+        self.cache: KVCache | None = None
         self.num_reusable = 0
         self.num_unconfident = 0
+        self.must_refresh = False
         self.num_steps = 0
         self.end: End | None = None
         # By position in the answer, as of the step that committed it.
-        zeros = array("f", [0]) * (canvas.length - canvas.answer_start)
-        self.probabilities, self.top_probabilities, self.entropies = zeros, zeros[:], zeros[:]
+        self.probabilities, self.top_probabilities, self.entropies = array("f"), array("f"), array("f")
         self._last_block: tuple[int, int] | None = None
         self._steps_in_last_block = 0
         self._canvas = canvas
@@ -145,6 +147,10 @@ class DecodeState:
     def _enter_block(self, first_mask: int) -> None:
         self.first_mask = first_mask
         self.block = self._canvas.block_at(first_mask)
+        num_new = self._canvas.predicted(self.block) - len(self.tokens)
+        self.tokens += array("i", [self._mask_id]) * num_new
+        for by_position in (self.probabilities, self.top_probabilities, self.entropies):
+            by_position += array("f", [0]) * num_new
         self.masked = self._masks(first_mask, self.block[1])
 
     def _masks(self, start: int, end: int) -> array:

@@ -78,9 +78,13 @@ class ForwardBuilder(Generic[_Owner]):
         self._num_scratch_pages = 0
         self.copies: list[tuple[int, int]] = []
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._owners
+
     def reserve(self, row: Row) -> bool:
         """Take the row's share of the token budget, if there is that much left."""
-        cost = len(row.tokens) if row.sequence is not None else pages_for(row.length) * PAGE_SIZE
+        cost = len(row.tokens) if row.cache is not None else pages_for(row.length) * PAGE_SIZE
         if cost > self._room or len(self._owners) >= MAX_ROWS:
             return False
         self._room -= cost

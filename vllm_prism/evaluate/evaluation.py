@@ -75,6 +75,7 @@ class Evaluation:
             print(f"{method.name}: {len(missing):,} to answer, {num_saved:,} saved", file=sys.stderr)
             if missing:
                 settings = resumed(method.settings, (record["report"] for record in records.values()))
+                settings["inherited"] = {**(self.task.inherited or {}), **settings.get("inherited", {})}
                 answers = answer_all(engine(), Method(method.name, settings), missing)
                 for record in tracked(answers, len(missing), method.name):
                     store.save_problems()

@@ -121,12 +121,14 @@ class Task:
     Attributes:
         settings: What every method starts from.
         hub_file: The dataset on the Hugging Face Hub, and its test split's file.
+        inherited: What ranks below a method's settings, and above the model's.
     """
 
     name: str
     row: type[DatasetRecord]
     settings: Mapping[str, Any]
     hub_file: tuple[str, str] | None = None
+    inherited: Mapping[str, Any] | None = None
 
     @property
     def kind(self) -> str:
@@ -134,14 +136,15 @@ class Task:
 
 
 _MATH = {"task": "math"}
+_PAPERS_LENGTH = {"max_tokens": 256}
 _CODE = {"task": "code", "max_tokens": 512}
 _TEST_SPLIT = "test-00000-of-00001.parquet"
 
 TASKS = {
     task.name: task
     for task in (
-        Task("gsm8k", _Gsm8k, _MATH, ("openai/gsm8k", f"main/{_TEST_SPLIT}")),
-        Task("math500", _Math500, _MATH, ("HuggingFaceH4/MATH-500", "test.jsonl")),
+        Task("gsm8k", _Gsm8k, _MATH, ("openai/gsm8k", f"main/{_TEST_SPLIT}"), _PAPERS_LENGTH),
+        Task("math500", _Math500, _MATH, ("HuggingFaceH4/MATH-500", "test.jsonl"), _PAPERS_LENGTH),
         Task("humaneval", _HumanEval, _CODE, ("openai/openai_humaneval", f"openai_humaneval/{_TEST_SPLIT}")),
         Task("mbpp", _Mbpp, _CODE, ("google-research-datasets/mbpp", f"full/{_TEST_SPLIT}")),
         *(Task(toy.task, _Demo, _MATH) for toy in TOYS.values()),

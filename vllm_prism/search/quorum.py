@@ -12,29 +12,40 @@ class Paused:
     """The trajectories that wait their turn. Those that run together are a *wave*.
 
     Twins, which have the same tokens, count as one: that is what they cost while they stay so.
+
+    Attributes:
+        wave_width: The most that a wave holds; 0 is no limit.
     """
 
     def __init__(self, quorum: int) -> None:
-        self._wave_width = quorum
+        self.wave_width = quorum
         self._waiting: list[Trajectory] = []
 
     def narrow(self, wave: list[Trajectory]) -> list[Trajectory]:
         """Pause the least promising of a wave that has grown too wide, and return the others."""
-        if not self._wave_width or len(wave) <= self._wave_width:
+        if not self.wave_width or len(wave) <= self.wave_width:
             return wave
         twins: dict[bytes, list[Trajectory]] = {}
         for trajectory in wave:
             twins.setdefault(trajectory.state.tokens.tobytes(), []).append(trajectory)
-        if len(twins) <= self._wave_width:
+        if len(twins) <= self.wave_width:
             return wave
         ranked = sorted(twins.values(), key=_promise, reverse=True)
-        self._waiting += chain.from_iterable(ranked[self._wave_width :])
-        return list(chain.from_iterable(ranked[: self._wave_width]))
+        self._waiting += chain.from_iterable(ranked[self.wave_width :])
+        return list(chain.from_iterable(ranked[: self.wave_width]))
 
     def resume(self, wave_width: int) -> list[Trajectory]:
         """The next wave."""
-        waiting, self._waiting, self._wave_width = self._waiting, [], wave_width
+        waiting, self._waiting, self.wave_width = self._waiting, [], wave_width
         return self.narrow(waiting)
+
+
+def most_at_once(num_unfinished: int, wave_width: int, settings: Settings) -> int:
+    """How many trajectories, with twins counted as one, may take a step together."""
+    # To leave the best K of N, a prune must see them all.
+    if wave_width and num_unfinished <= settings.final_width:
+        return min(num_unfinished, wave_width)
+    return num_unfinished
 
 
 def _promise(twins: list[Trajectory]) -> tuple[float, float]:

@@ -7,8 +7,12 @@ from vllm_prism.verifiers.prompt import VerifierPrompt
 
 
 class SearchRequest(BaseModel, frozen=True):
-    """`question` is the last user turn, and `prefill` the start that it gives the reply."""
+    """`question` is the last user turn, and `prefill` the start that it gives the reply.
 
+    All prompts and choices that were asked for together have one `call_id`, and one share of the engine.
+    """
+
+    call_id: str
     settings: Settings
     notes: list[str]
     question: str

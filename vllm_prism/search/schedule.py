@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.trajectory import Trajectory
 
 
@@ -19,6 +20,9 @@ class Step(NamedTuple):
 class Schedule(Protocol):
     def plan(self, wave: list[Trajectory]) -> Step | None:
         """The next step of a wave's trajectories; None once no prune awaits them."""
+
+    def goes_on_unpruned(self, state: DecodeState) -> bool:
+        """Whether, in the wave last planned, this state's next step is planned too, and no prune follows."""
 
 
 def schedule_for(settings: Settings, canvas: Canvas) -> Schedule:
@@ -44,9 +48,12 @@ class BlockSchedule:
         unscored = [trajectory for trajectory in wave if trajectory.score is None]
         if not is_worth_a_prune(len(unscored), settings.final_width, settings):
             return None
-        if behind := [trajectory for trajectory in unscored if trajectory.state.first_mask < self._block_end]:
+        if behind := [trajectory for trajectory in unscored if self.goes_on_unpruned(trajectory.state)]:
             return Step(behind, "explore")
         return Step(unscored, "thin", settings.final_width)
+
+    def goes_on_unpruned(self, state: DecodeState) -> bool:
+        return state.first_mask < self._block_end
 
 
 class WindowSchedule:
@@ -60,11 +67,13 @@ class WindowSchedule:
         narrows = settings.initial_width > settings.final_width
         self._last_thinning = max(1, steps - refine_from) if narrows else 0
         self._last_prune = -math.inf
+        self._num_rivals = settings.initial_width
 
     def plan(self, wave: list[Trajectory]) -> Step | None:
         # Those that a quorum paused catch up first.
         step = min(trajectory.state.num_steps for trajectory in wave) + 1
         wave = [trajectory for trajectory in wave if trajectory.state.num_steps < step]
+        self._num_rivals = len(wave)
         if step > self._last_thinning:
             return None
         if step < min(self._first_thinning, self._last_thinning):
@@ -74,6 +83,15 @@ class WindowSchedule:
             return Step(wave, "thin")
         self._last_prune = step
         return Step(wave, "thin", target)
+
+    def goes_on_unpruned(self, state: DecodeState) -> bool:
+        settings, step = self._settings, state.num_steps + 1
+        if step < min(self._first_thinning, self._last_thinning):
+            return True
+        if step > self._last_thinning:
+            return False
+        target = self._target(step)
+        return target is None or not is_worth_a_prune(self._num_rivals, target, settings)
 
     def _target(self, step: int) -> int | None:
         settings = self._settings

@@ -9,14 +9,16 @@ from vllm_prism.answers.voting import Ballots, Vote
 from vllm_prism.decoding import seeds
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.denoiser import Denoiser
+from vllm_prism.decoding.kv_cache import KVCache
 from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.decoding.rows import Rounds
+from vllm_prism.decoding.run_ahead import Outlook, RunAhead
 from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import End, StopChecker, StopParams
 from vllm_prism.decoding.trajectory import Trajectory
 from vllm_prism.search.branching import choose_parents, choose_remasked, choose_survivors
 from vllm_prism.search.caveats import caveats
-from vllm_prism.search.quorum import Paused, has_quorum, is_settled, next_wave_width
+from vllm_prism.search.quorum import Paused, has_quorum, is_settled, most_at_once, next_wave_width
 from vllm_prism.search.report import Candidate, SearchReport
 from vllm_prism.search.request import SearchRequest
 from vllm_prism.search.schedule import Step, is_worth_a_prune, schedule_for
@@ -46,6 +48,9 @@ class Search:
         self._paused = Paused(settings.quorum)
         self._stops = StopChecker(model.vocabulary, settings, stops, request.prefill)
         self._denoiser = Denoiser(settings, self.canvas, self._stops)
+        self._run_ahead = RunAhead(self._denoiser, self.canvas, settings.initial_width)
+        self._to_the_prune = Outlook(self._schedule.goes_on_unpruned, may_pause=settings.quorum > 0)
+        self._to_the_end = self._to_the_prune._replace(may_go_on=lambda state: True)
         self._verifier = verifier_for(settings)(model, request.verifier_prompt)
         self._reader = Reader(settings.task, request.question, settings.answer_pattern)
         self._trace = Trace(model.vocabulary, self.canvas.answer_start) if settings.trace else None
@@ -63,12 +68,16 @@ class Search:
 
     @property
     def width(self) -> int:
-        """How many trajectories are unfinished. It never grows."""
-        return len(self._unfinished)
+        """How many KV caches it can use at once."""
+        return most_at_once(len(self._unfinished), self._paused.wave_width, self._settings)
 
-    def live_sequences(self) -> set[int | None]:
-        """The KV caches that a later row may read. Any other can be freed."""
-        return {trajectory.state.sequence for trajectory in self._unfinished}
+    def limit_caches(self, max_caches: int | None) -> None:
+        """Order its work for an engine that can hold only so many. That changes no result."""
+        self._run_ahead.max_caches = max_caches
+
+    def live_caches(self) -> set[KVCache | None]:
+        """Those that a later row may read. Any other can be freed."""
+        return self._run_ahead.live_caches(self._unfinished)
 
     def settled_tokens(self) -> Sequence[int]:
         """What is certain of the reply so far. Only a lone trajectory is never pruned or remasked."""
@@ -76,10 +85,11 @@ class Search:
             return ()
         return self._unfinished[0].state.settled
 
-    def start_from(self, sequence: int, num_tokens: int) -> None:
+    def start_from_prefix(self, num_tokens: int) -> KVCache:
         """Begin on a KV cache that already holds the prompt's first `num_tokens` positions."""
         blank = self._unfinished[0].state
-        blank.sequence, blank.num_reusable = sequence, num_tokens
+        blank.cache, blank.num_reusable = KVCache.of_prefix(blank.tokens[:num_tokens]), num_tokens
+        return blank.cache
 
     def run(self) -> Rounds[Outcome]:
         wave = self._unfinished
@@ -87,7 +97,7 @@ class Search:
             wave = yield from self._explore_and_thin(wave)
             yield from self._refine(wave)
             vote = yield from self._vote()
-            if not self._unfinished or is_settled(vote, self._scores, self.width, self._settings):
+            if not self._unfinished or is_settled(vote, self._scores, len(self._unfinished), self._settings):
                 break
             wave = self._paused.resume(next_wave_width(vote, self._scores, self._settings))
         self._num_pruned += len(self._unfinished)
@@ -104,8 +114,7 @@ class Search:
                 kept = yield from self._thin(_unfinished(step.moving), step.target)
                 wave = _replaced(wave, step.moving, kept)
             wave = _unfinished(wave)
-            # To leave the best K of N, a prune must see them all.
-            if self.width <= self._settings.final_width:
+            if self.width < len(self._unfinished):
                 wave = self._paused.narrow(wave)
         return wave
 
@@ -120,9 +129,10 @@ class Search:
     def _step(self, step: Step) -> Rounds[bool]:
         """Returns whether any trajectory finished."""
         settings = self._settings
-        commits_early = settings.early_commit == "always" or step.stage == "refine"
-        threshold = settings.commit_threshold if commits_early else 1
-        yield from self._denoiser.step(step.moving, threshold, look_ahead=step.target is not None)
+        is_refining = step.stage == "refine"
+        threshold = settings.commit_threshold if is_refining or settings.early_commit == "always" else 1
+        outlook = self._to_the_end if is_refining else self._to_the_prune
+        yield from self._run_ahead.step(step.moving, threshold, step.target is not None, outlook)
         self._nfe += len(step.moving)
         if ended := [trajectory for trajectory in step.moving if trajectory.state.end]:
             self._finished += self._hypotheses(ended)

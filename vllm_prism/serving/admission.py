@@ -2,8 +2,10 @@
 
 import functools
 import random
+import uuid
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,17 +16,16 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 
 from vllm_prism.config.inheritance import Level, resolve
-from vllm_prism.config.notes import dropped_cache, lowered_max_tokens, shortened_conversation
+from vllm_prism.config.notes import lowered_max_tokens, shortened_conversation
 from vllm_prism.config.settings import (
     MAX_QUESTION_CHARACTERS,
+    MAX_STOP_CHARACTERS,
     SAMPLING_FIELDS,
     SettingError,
     Settings,
     checked_level,
 )
-from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.model_info import ModelInfo
-from vllm_prism.engine.core.page_tables import worst_case_pages
 from vllm_prism.engine.deployment import describe_model, operator_options, read_levels
 from vllm_prism.engine.transport import pack_request
 from vllm_prism.search.request import SearchRequest
@@ -73,6 +74,7 @@ class _Resolution(NamedTuple):
     notes: list[str]
     stated: Level
     inherited: list[Level]
+    call_id: str
 
 
 class ResolvedParams(SamplingParams, kw_only=True):
@@ -85,13 +87,22 @@ class Admission:
     """One per front end of an engine. A request goes through `resolve`, and each prompt through `admit`."""
 
     def __init__(self, vllm_config: VllmConfig) -> None:
-        self._config = vllm_config
         self.model = describe_model(vllm_config)
         self._levels = read_levels(vllm_config)
         self._max_width = operator_options(vllm_config).max_width
+        self._call_id: str | None = None
         self._seeds = random.Random(
             f"{vllm_config.model_config.seed} {vllm_config.parallel_config._api_process_rank}"
         )
+
+    @contextmanager
+    def one_call(self) -> Iterator[None]:
+        """The requests that are resolved within this have one share of the engine between them."""
+        self._call_id = uuid.uuid4().hex
+        try:
+            yield
+        finally:
+            self._call_id = None
 
     def resolve(self, params: SamplingParams, num_prompts: int = 1) -> ResolvedParams:
         """Fill in what is inherited, and check all that does not depend on a prompt."""
@@ -116,8 +127,10 @@ class Admission:
             **{name: copy(getattr(params, name)) for name in _PASSED_ON},
             max_tokens=settings.max_tokens,
             skip_clone=True,
-            resolution=_Resolution(settings, notes, stated, inherited),
+            resolution=_Resolution(settings, notes, stated, inherited, self._call_id or uuid.uuid4().hex),
         )
+        if max(map(len, resolved.stop or [""])) > MAX_STOP_CHARACTERS:
+            raise SettingError("stop", f"a stop string may have at most {MAX_STOP_CHARACTERS:,} characters")
         check_unicode("stop", "".join(resolved.stop or ()))
         return resolved
 
@@ -136,7 +149,7 @@ class Admission:
         """
         if params.resolution is None:
             return
-        (settings, notes, stated, inherited), params.resolution = params.resolution, None
+        (settings, notes, stated, inherited, call_id), params.resolution = params.resolution, None
         conversation = conversation or self._read(prompt, chat_template)
         notes = [*notes, *self._check_masks(prompt, conversation.prefill)]
         room = self._room(settings, len(prompt))
@@ -156,9 +169,6 @@ class Admission:
         if settings.seed is None:
             # Small enough to survive a JSON reader that takes every number for a double.
             settings = settings.model_copy(update={"seed": self._seeds.getrandbits(53)})
-        if not self._fits_pool(settings, len(prompt)):
-            notes.append(dropped_cache(settings.cache))
-            settings = settings.model_copy(update={"cache": "exact"})
 
         # vLLM's metrics and traces report these.
         params.max_tokens, params.temperature, params.top_p = (
@@ -167,6 +177,7 @@ class Admission:
             settings.top_p,
         )
         request = SearchRequest(
+            call_id=call_id,
             settings=settings,
             notes=notes + conversation.notes,
             question=conversation.question,
@@ -265,17 +276,3 @@ class Admission:
             f"a prompt of {prompt_length} tokens and an answer of {settings.max_tokens}{verified} "
             f"don't fit the context (max_model_len {self.model.max_length}); {advice}",
         )
-
-    def _fits_pool(self, settings: Settings, prompt_length: int) -> bool:
-        canvas = Canvas(prompt_length, settings, self.model.conventions)
-        needed = worst_case_pages(canvas, settings.initial_width)
-        # The count is summed over data-parallel engines, and each pool holds one page back.
-        in_all_pools = self._config.cache_config.num_gpu_blocks or 0
-        num_pages = in_all_pools // self._config.parallel_config.data_parallel_size - 1
-        if needed > num_pages and canvas.block_causal:
-            raise SettingError(
-                "initial_width",
-                f"this search may need {needed} KV pages and the engine has {num_pages}; "
-                "lower it or max_tokens",
-            )
-        return needed <= num_pages

@@ -96,7 +96,7 @@ def check_engine_args(args: EngineArgs, model_config: ModelConfig, server_flags:
     if args.profiler_config.profiler:
         raise _refusal("profiler_config", "vllm-prism's steps have no prefill and decode parts to annotate")
     if not args.scheduler_reserve_full_isl:
-        raise _refusal("scheduler_reserve_full_isl", "a search always starts with all its pages reserved")
+        raise _refusal("scheduler_reserve_full_isl", "a search starts only if its prompt fits")
     if args.block_size not in (None, PAGE_SIZE):
         raise _refusal(
             "block_size", f"pages hold {PAGE_SIZE} tokens; for the decoder's blocks, see --prism-block-length"

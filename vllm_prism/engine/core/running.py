@@ -1,38 +1,44 @@
 """A search that has started: its pages, and the round that it is waiting on."""
 
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, replace
+from typing import Any, TypeAlias
 
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
+from vllm_prism.decoding.kv_cache import KVCache
 from vllm_prism.decoding.model_info import ModelInfo
+from vllm_prism.decoding.recovery import runnable
 from vllm_prism.decoding.rows import Prediction, Row
 from vllm_prism.decoding.stopping import StopParams
 from vllm_prism.engine.attention.pages import PAGE_SIZE
-from vllm_prism.engine.core.page_tables import PageTables, worst_case_pages
+from vllm_prism.engine.core.page_tables import PageTables
 from vllm_prism.engine.core.prefix_cache import find_prefix, publish_prefix
+from vllm_prism.engine.core.shares import Demand
 from vllm_prism.engine.core.waiting import WaitingRequest
 from vllm_prism.engine.forward_builder import ForwardBuilder, RowOptions
 from vllm_prism.engine.transport import pack_report
 from vllm_prism.search.search import Outcome, Search
 
-_PREFIX_SEQUENCE = 0
+# Where a row's prediction goes; None stands for one that is not finite.
+Predictions: TypeAlias = list[Prediction | None]
 
 
 class RunningSearch:
-    """Takes no pages until `start`.
+    """Takes no pages until `start`, and then only as its rows need them. Any may be taken from it again.
 
     Attributes:
-        predictions: Those of the round's rows that have been run, in order; None for one that is not finite.
         deferred: The round's work, if that runs on one of `threads` and not in a forward.
-        reserved_pages: The most pages that the search can still come to hold.
+        num_waiting_tokens: In the rows of the round that are yet to be scheduled.
         last_served: The engine step that last ran one of its rows.
     """
 
     def __init__(self, waiting: WaitingRequest, model: ModelInfo, pool: BlockPool, threads: Executor) -> None:
-        self.request = waiting.request
+        self._waiting = waiting
+        self.request, self.demand = waiting.request, waiting.demand
         self._stops = StopParams(
             **{field.name: getattr(waiting.params, field.name) for field in fields(StopParams)}
         )
@@ -42,45 +48,80 @@ class RunningSearch:
         self._pool = pool
         self._threads = threads
         self._rounds = self._search.run()
-        self._rows: list[Row] = []
-        self._num_scheduled = self._num_sent = 0
-        self.predictions: list[Prediction | None] = []
+        self._rows: deque[Row] = deque()
+        self._predictions: Predictions = []
+        self._last_children: dict[KVCache | None, Row] = {}
+        self._in_forward: set[KVCache] = set()
+        self._max_caches: int | None = None
+        self._num_sent = self._num_restored_tokens = 0
         self.deferred: Future[Any] | None = None
         self.pages = PageTables(pool, self._search.canvas.first_slot_position)
-        self.num_cached_tokens = self.reserved_pages = self.last_served = 0
+        self.num_cached_tokens = self.num_waiting_tokens = self.last_served = 0
 
     def start(self) -> None:
         if self._pool.enable_caching and (
             prefix := find_prefix(self._pool, self.request, self._search.canvas)
         ):
             self.num_cached_tokens = len(prefix) * PAGE_SIZE
-            self.pages.adopt(_PREFIX_SEQUENCE, prefix)
-            self._search.start_from(_PREFIX_SEQUENCE, self.num_cached_tokens)
+            self.pages.adopt(self._search.start_from_prefix(self.num_cached_tokens), prefix)
         self._next_round(None)
 
-    def schedule(self, builder: ForwardBuilder["RunningSearch"]) -> int:
-        """Add as many of the round's rows as fit. Returns how many tokens they hold."""
-        num_tokens = 0
-        for row in self._rows[self._num_scheduled :]:
-            if not builder.reserve(row):
+    def limit_caches(self, max_caches: int) -> None:
+        self._max_caches = max_caches if max_caches < self.demand.width else None
+        self._search.limit_caches(self._max_caches)
+
+    def schedule(
+        self, builder: ForwardBuilder[Predictions], max_tokens: float, reclaim: Callable[[], bool]
+    ) -> int:
+        """Add the round's rows while they fit, until they hold `max_tokens`. Returns how many they hold.
+
+        Args:
+            reclaim: Has another search drop a cache that is beyond its share, if any can.
+        """
+        num_tokens, tables = 0, self.pages.tables
+        while self._rows and num_tokens < max_tokens:
+            wanted = row = self._rows[0]
+            if row.parent is not None and row.parent not in tables:
+                row = runnable(row, tables)
+            if row.parent in self._in_forward or not builder.reserve(row):
                 break
-            pages = None if row.sequence is None else self.pages.prepare_write(row, builder.copies)
-            builder.add(row, pages, self._options, self)
-            num_tokens += len(row.tokens)
-            self._num_scheduled += 1
+            pages = None
+            if row.cache is not None:
+                self.pages.open(row, is_last_child=self._last_children.get(row.parent) is row)
+                self._in_forward.add(row.cache)
+                is_short = self._pool.free_block_queue.num_free_blocks < self.demand.least_pages
+                if is_short and not self._make_room(row, reclaim, is_alone=builder.is_empty):
+                    self.pages.abandon(row)
+                    self._in_forward.remove(row.cache)
+                    break
+                pages = self.pages.prepare_write(row, builder.copies)
+            num_tokens += (size := len(row.tokens))
+            if row.cache is wanted.cache:
+                builder.add(row, pages, self._options, self._predictions)
+                self.num_waiting_tokens -= (num_wanted := len(self._rows.popleft().tokens))
+                self._num_restored_tokens += size - num_wanted
+            else:
+                builder.add(row, pages, self._options, [])
+                self._num_restored_tokens += size
         return num_tokens
 
+    def drop_surplus(self) -> bool:
+        """Drop one cache, if it holds more than its share and one is not in use."""
+        return len(self.pages.tables) > (self._max_caches or self.demand.width) and self._drop_one()
+
     def advance(self) -> EngineCoreOutput | None:
-        """Move the search on if its round is over. Returns what the client should hear, if anything."""
+        """Call after a forward. Returns what the client should hear, if anything."""
+        self._in_forward = set()
         try:
             if self.deferred is not None:
                 if self.deferred.done():
                     self._next_round(self.deferred.result())
-            elif len(self.predictions) == len(self._rows):
-                if None in self.predictions:
+            elif not self._rows:
+                if None in self._predictions:
                     raise FloatingPointError("the model's logits were NaN or infinite")
-                self._publish_prefix()
-                self._next_round(self.predictions)
+                if self.request.block_hashes:
+                    self._publish_prefix()
+                self._next_round(self._predictions)
         except StopIteration as finished:
             return self._final_output(finished.value)
         if tokens := list(self._search.settled_tokens()[self._num_sent :]):
@@ -88,31 +129,60 @@ class RunningSearch:
             return EngineCoreOutput(self.request.request_id, tokens)
         return None
 
-    @property
-    def num_waiting_tokens(self) -> int:
-        return sum(len(row.tokens) for row in self._rows[self._num_scheduled :])
-
     def release(self) -> None:
-        self.pages.begin_round([], live=set())
+        for cache in list(self.pages.tables):
+            self.pages.free(cache)
+
+    def preempt(self) -> WaitingRequest:
+        """Give up every page, and keep all else for later."""
+        self.release()
+        return replace(self._waiting, demand=self.demand, preempted=self)
+
+    def _make_room(self, row: Row, reclaim: Callable[[], bool], is_alone: bool) -> bool:
+        while self.pages.num_new_pages(row) > self._pool.get_num_free_blocks():
+            # A restored cache may share fewer pages than the first did. Then even its share is too many.
+            if not (reclaim() or self.drop_surplus() or (is_alone and self._drop_one())):
+                return False
+        return True
+
+    def _drop_one(self) -> bool:
+        """The one that the round needs last, or not at all; of those, the one written longest ago."""
+        tables = self.pages.tables
+        parents = [runnable(row, tables).parent for row in self._rows]
+        idle = [cache for cache in tables if cache not in self._in_forward]
+        if idle:
+            self.pages.free(max(idle, key=lambda cache: [*parents, cache].index(cache)))
+        return bool(idle)
 
     def _next_round(self, result: Any) -> None:
         work = self._rounds.send(result)
-        if callable(work):
-            self._rows, self.deferred = [], self._threads.submit(work)
-        else:
-            self._rows, self.deferred = work, None
-        self.predictions, self._num_scheduled = [], 0
-        self.pages.begin_round(self._rows, self._search.live_sequences())
-        self.reserved_pages = worst_case_pages(self._search.canvas, self._search.width)
+        rows: list[Row] = [] if callable(work) else work
+        self.deferred = self._threads.submit(work) if callable(work) else None
+        self._rows, self._predictions = deque(rows), []
+        live, tables = self._search.live_caches(), self.pages.tables
+        self._last_children, self.num_waiting_tokens = {}, 0
+        length, kept = self.demand.length, live | {cache.basis for cache in live if cache}
+        for row in rows:
+            self.num_waiting_tokens += len(row.tokens)
+            if row.cache is not None and row.length > length:
+                length = row.length
+            if row.parent is not None:
+                kept.add(row.parent if row.parent in tables else runnable(row, tables).parent)
+                if row.parent not in live:
+                    self._last_children[row.parent] = row
+        for cache in tables.keys() - kept:
+            self.pages.free(cache)
+        if (width := self._search.width) != self.demand.width or length != self.demand.length:
+            self.demand = Demand.of(self.demand.call, self._search.canvas, width, length)
 
     def _publish_prefix(self) -> None:
         """After the first round, whose one row has filled the prompt's pages."""
-        if self.request.block_hashes:
-            (table,) = map(self.pages.pages, self.pages.tables)
-            publish_prefix(self._pool, self.request, table, self.num_cached_tokens // PAGE_SIZE)
-            self.request.block_hashes = []
+        table = self.pages.pages(next(reversed(self.pages.tables)))
+        publish_prefix(self._pool, self.request, table, self.num_cached_tokens // PAGE_SIZE)
+        self.request.block_hashes = []
 
     def _final_output(self, outcome: Outcome) -> EngineCoreOutput:
+        outcome.report.computed_tokens += self._num_restored_tokens
         tokens, cause = outcome.tokens, outcome.end.cause
         if cause == "box":
             # The front end drops the text of the token that a STOP ends on.

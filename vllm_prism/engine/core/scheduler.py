@@ -1,11 +1,11 @@
 """Continuous batching of searches over vLLM's pool of KV pages."""
 
 import functools
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from vllm.config import VllmConfig
@@ -20,21 +20,21 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_prism.answers import symbolic
 from vllm_prism.decoding.canvas import Canvas
-from vllm_prism.engine.attention.pages import PAGE_SIZE
-from vllm_prism.engine.core.page_tables import worst_case_pages
-from vllm_prism.engine.core.running import RunningSearch
+from vllm_prism.engine.attention.pages import PAGE_SIZE, pages_for
+from vllm_prism.engine.core.running import Predictions, RunningSearch
+from vllm_prism.engine.core.shares import Call, Demand, Shares
+from vllm_prism.engine.core.turns import turns
 from vllm_prism.engine.core.waiting import WaitingQueue, WaitingRequest
 from vllm_prism.engine.deployment import describe_model
 from vllm_prism.engine.forward_builder import ForwardBuilder
 from vllm_prism.engine.messages import PrismRunnerOutput, PrismSchedulerOutput
 from vllm_prism.engine.transport import unpack_request
+from vllm_prism.search.quorum import most_at_once
 
 logger = init_logger(f"vllm.{__name__}")
 
 # For deferred work, which mostly waits on another process.
 _NUM_THREADS = 32
-# A running search holds pages, so a higher priority may slow it but not stop it.
-_MAX_STEPS_PASSED_OVER = 16
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -57,7 +57,7 @@ def _interruptible(method: _Method) -> _Method:
 
 
 class PrismScheduler(SchedulerInterface):
-    """Admits a search when its worst case in pages fits, so a running search never waits for one."""
+    """Pages are a cache: a search that is short of them computes more, or later, and gives the same text."""
 
     connector = ec_connector = None
 
@@ -84,7 +84,8 @@ class PrismScheduler(SchedulerInterface):
 
         self._waiting = WaitingQueue()
         self._running: dict[str, RunningSearch] = {}
-        self._in_flight: ForwardBuilder[RunningSearch] | None = None
+        self._in_flight: ForwardBuilder[Predictions] | None = None
+        self._is_short = False
         self._usage_in_forward = 0.0
         self._outbox: dict[int, EngineCoreOutputs] = defaultdict(lambda: EngineCoreOutputs(outputs=[]))
         self._prefix_stats = PrefixCacheStats()
@@ -96,15 +97,19 @@ class PrismScheduler(SchedulerInterface):
         if self._in_flight is not None:
             self._start_over()
         self._step += 1
-        builder: ForwardBuilder[RunningSearch] = ForwardBuilder(self._token_budget)
+        builder: ForwardBuilder[Predictions] = ForwardBuilder(self._token_budget)
         output = cast(PrismSchedulerOutput, PrismSchedulerOutput.make_empty())
-        if self._pause_state == PauseState.UNPAUSED:
+        if self._pause_state == PauseState.UNPAUSED and self._waiting.by_id:
             self._admit()
         if self._pause_state != PauseState.PAUSED_ALL:
-            for search in sorted(self._running.values(), key=self._turn):
-                if num_tokens := search.schedule(builder):
-                    output.num_scheduled_tokens[search.request.request_id] = num_tokens
-                    search.last_served = self._step
+            self._divide_pool()
+            for searches, max_tokens in turns(self._running.values(), self._step):
+                for search in searches:
+                    reclaim = functools.partial(self._reclaim, search)
+                    if num_tokens := search.schedule(builder, max_tokens, reclaim):
+                        output.num_scheduled_tokens[search.request.request_id] = num_tokens
+                        search.last_served = self._step
+                        max_tokens -= num_tokens
         output.total_num_scheduled_tokens = sum(output.num_scheduled_tokens.values())
         output.forward, output.external_prompts = builder.pack(), builder.external_prompts()
         self._in_flight, self._usage_in_forward = builder, self.pool.get_usage()
@@ -116,8 +121,8 @@ class PrismScheduler(SchedulerInterface):
     ) -> dict[int, EngineCoreOutputs]:
         builder, self._in_flight = self._in_flight, None
         assert builder is not None
-        for search, prediction in builder.unpack(model_runner_output):
-            search.predictions.append(prediction)
+        for predictions, prediction in builder.unpack(model_runner_output):
+            predictions.append(prediction)
         # A search that was aborted during the forward is no longer among these.
         for search in [
             search for search in self._running.values() if search.last_served == self._step or search.deferred
@@ -160,21 +165,20 @@ class PrismScheduler(SchedulerInterface):
         return [self._retire(request_id) for request_id in request_ids if self.has_request(request_id)]
 
     def _start_over(self) -> None:
-        """Fail the running searches, whose rows and pages can't be trusted after a step is cut short."""
-        running, queued = self._running.values(), self._waiting.by_id.values()
+        """Fail the started searches, whose rows and pages can't be trusted after a step is cut short."""
+        started = [*self._running.values()]
+        queued = self._waiting.by_id.values()
         self._running, self._waiting, self._in_flight = {}, WaitingQueue(), None
         self.pool = BlockPool(self.pool.num_gpu_blocks, self.pool.enable_caching, PAGE_SIZE)
         for waiting in queued:
-            self._waiting.add(waiting)
-        for search in running:
+            if waiting.preempted:
+                started.append(waiting.preempted)
+            else:
+                self._waiting.add(waiting)
+        for search in started:
             self._send(
                 search.request, _error_output(search.request, "search_failed", "The engine was interrupted.")
             )
-
-    def _turn(self, search: RunningSearch) -> tuple[float, int]:
-        """Within a priority, whoever has waited longest goes first, so no wide search holds up others."""
-        is_starving = self._step - search.last_served > _MAX_STEPS_PASSED_OVER
-        return -math.inf if is_starving else search.request.priority, search.last_served
 
     def _checked(self, request: Request) -> WaitingRequest:
         """The front end has checked the request; these are the faults that would hang the engine."""
@@ -183,40 +187,69 @@ class PrismScheduler(SchedulerInterface):
         assert params is not None and prompt
         if request.resumable or self.has_request(request.request_id):
             raise ValueError("vllm-prism takes neither streamed input nor two live requests with one id.")
-        canvas = Canvas(len(prompt), search_request.settings, self._model.conventions)
-        num_pages = worst_case_pages(canvas, search_request.settings.initial_width)
-        if num_pages > self._num_pages or canvas.length > self._model.max_length:
+        settings = search_request.settings
+        canvas = Canvas(len(prompt), settings, self._model.conventions)
+        is_past_pool = canvas.keeps_pages and pages_for(canvas.length) > self._num_pages
+        if is_past_pool or canvas.length > self._model.max_length:
             raise ValueError("The search can't fit this engine's context or KV cache.")
-        return WaitingRequest(request, params, prompt, search_request, choice, num_pages)
+        width = most_at_once(settings.initial_width, settings.quorum, settings)
+        demand = Demand.of(Call(request.priority, search_request.call_id), canvas, width, canvas.first_length)
+        return WaitingRequest(request, params, prompt, search_request, choice, demand)
+
+    def _shares(self) -> Shares:
+        return Shares(self._num_pages, self._max_running, map(attrgetter("demand"), self._running.values()))
 
     def _admit(self) -> None:
         """Start enough searches to fill the step, and one at least. More would only hold pages for longer."""
-        if not self._waiting.by_id or len(self._running) >= self._max_running:
-            return
-        free_pages = self._num_pages - sum(search.reserved_pages for search in self._running.values())
-        room = max(
-            1, self._token_budget - sum(search.num_waiting_tokens for search in self._running.values())
-        )
-        while room > 0 and len(self._running) < self._max_running:
-            if (waiting := self._waiting.take(free_pages)) is None:
-                break
-            request = waiting.request
-            if self._collect_stats:
-                request.record_event(EngineCoreEventType.SCHEDULED)
+        shares = self._shares()
+        num_waiting_tokens = sum(map(attrgetter("num_waiting_tokens"), self._running.values()))
+        room = max(1, self._token_budget - num_waiting_tokens)
+        while room > 0 and (waiting := self._waiting.take(shares)):
             try:
-                search = RunningSearch(waiting, self._model, self.pool, self._threads)
-                self._running[request.request_id], search.last_served = search, self._step - 1
-                search.start()
+                search = self._start(waiting)
             except Exception as error:
-                self._send(request, _failure(request, error))
-                self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+                self._send(waiting.request, _failure(waiting.request, error))
+                self.finish_requests(waiting.request.request_id, RequestStatus.FINISHED_ERROR)
                 continue
-            free_pages -= search.reserved_pages
+            shares.add(search.demand)
             room -= search.num_waiting_tokens
+
+    def _start(self, waiting: WaitingRequest) -> RunningSearch:
+        request = waiting.request
+        if self._collect_stats:
+            request.record_event(EngineCoreEventType.SCHEDULED)
+        search = waiting.preempted or RunningSearch(waiting, self._model, self.pool, self._threads)
+        self._running[request.request_id], search.last_served = search, self._step - 1
+        if waiting.preempted:
+            # Its limit is of another time.
+            self._is_short = True
+        else:
+            search.start()
             if self.pool.enable_caching:
                 self._prefix_stats.record(
                     request.num_prompt_tokens, search.num_cached_tokens, preempted=False
                 )
+        return search
+
+    def _divide_pool(self) -> None:
+        """If the running searches want more than there is, narrow or preempt the last of them."""
+        searches = self._running.values()
+        num_wanted = sum(map(attrgetter("demand.num_pages"), searches))
+        was_short = self._is_short
+        self._is_short = num_wanted > self._num_pages or len(searches) > self._max_running
+        if not (self._is_short or was_short):
+            return
+        widths = self._shares().divide()
+        for search in reversed(list(searches)):
+            if search.demand in widths:
+                search.limit_caches(widths[search.demand])
+                continue
+            if self._collect_stats:
+                search.request.record_event(EngineCoreEventType.PREEMPTED)
+            self._waiting.add(self._running.pop(search.request.request_id).preempt())
+
+    def _reclaim(self, taker: RunningSearch) -> bool:
+        return any(search.drop_surplus() for search in self._running.values() if search is not taker)
 
     def _retire(self, request_id: str) -> Request:
         if search := self._running.pop(request_id, None):
