@@ -145,3 +145,21 @@ def test_the_papers_stages():
 def test_what_is_stated_takes_effect(stated, implied):
     for s in (resolved({"sampler": "prism"} | stated), resolved({"sampler": "prism"}, stated)):
         assert (s.prune_at, s.final_width, s.quorum, s.early_commit) == implied
+
+
+def test_lengths_follow_from_the_cache_and_the_family():
+    assert [resolved(stated).horizon for stated in ({}, {"cache": "exact"}, {"preset": "paper"})] == [
+        512,
+        -1,
+        -1,
+    ]
+    assert resolved({"cache": "exact"}, {"horizon": 64}).horizon == 64
+    lengths = [
+        resolve({}, [], Conventions(block_causal=is_causal))[0].max_tokens for is_causal in (False, True)
+    ]
+    assert lengths == [256, 2048]
+
+
+def test_a_window_that_could_have_no_effect_is_refused():
+    with pytest.raises(ValueError, match="window: it shapes the window"):
+        resolved({"prune_at": "block", "window": (0.2, 0.5)})

@@ -183,6 +183,8 @@ def test_a_misplaced_or_impossible_setting_is_refused(server, route, stream, fie
         (BATCH, {"ignore_eos": "perhaps"}, "ignore_eos"),
         (CHAT, {"truncate_prompt_tokens": -1}, "truncate_prompt_tokens: "),
         (CHAT, {"stop": "", "stream": True}, "stop"),
+        (CHAT, {"stop": "x" * 1025, "n": 4}, "stop"),
+        (CHAT, {"stop_token_ids": list(range(129))}, "stop_token_ids"),
         (CHAT, {"stop": "\ud800", "stream": True}, "stop"),
         (CHAT, {"request_id": "\ud800"}, "request_id: "),
         (COMPLETIONS, {"session_id": "\ud800"}, "session_id: "),

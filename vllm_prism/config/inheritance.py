@@ -48,7 +48,7 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
         SettingError: If stated values conflict.
     """
     check_conflicts(request)
-    if request.keys() & _WIDTHS or request.get("preset") in ("fast", "paper"):
+    if request.keys() & _WIDTHS or request.get("preset", "default") != "default":
         request = {"sampler": "prism", **request}
     of_family = {**_BLOCK_CAUSAL, **family.defaults} if family.block_causal else family.defaults
     levels = _with_preset([request, *inherited, of_family, _DECLARED], family)
@@ -81,6 +81,9 @@ def check_conflicts(stated: Level) -> None:
     for name in _WIDTHS:
         if stated.get("sampler") == "plain" and stated.get(name, 1) != 1:
             raise SettingError(name, f'sampler="plain" has one trajectory, got {stated[name]}')
+    for name in _OF_THE_WINDOW if stated.get("prune_at") == "block" else ():
+        if stated.get(name, _DECLARED[name]) != _DECLARED[name]:
+            raise SettingError(name, 'it shapes the window, and prune_at="block" has none')
     for name, bound in _UPPER_BOUNDS.items():
         if name in stated and bound in stated and stated[name] > stated[bound]:
             raise SettingError(name, f"can't be above {bound} ({stated[bound]}), got {stated[name]}")

@@ -57,8 +57,9 @@ class Settings(_Options):
     initial_width: Width = 16
     """The most trajectories that start (the paper's N)."""
     final_width: Width = Field(default_factory=lambda earlier: earlier["initial_width"])
-    """The most that finish and vote (K). Stating it turns the `quorum` off. Stated equal to `initial_width`,
-    the search is best-of-N. Defaults to `initial_width`, and to 8 with a `window`."""
+    """The most that finish and vote (K). Stating it turns off a `quorum` that nothing states. Stated equal to
+    `initial_width`, the search is best-of-N.
+    Defaults to `initial_width`, and to 8 with a `window`."""
     with_greedy: bool = True
     """One trajectory of a search always takes its likeliest token, so that the greedy answer is a candidate.
     With `n` choices, only the first has one. Stating `final_width` or a `window` turns it off."""
@@ -83,8 +84,8 @@ class Settings(_Options):
     """Whether survivors get equal numbers of children, or numbers in proportion to their scores."""
     quorum: Annotated[int, Field(ge=0, le=MAX_WIDTH)] = 3
     """Run trajectories this many at a time, the most promising first, and stop once this many accepted
-    candidates agree, or the rest could not change the winner. Their answer wins, whatever the `vote`. 0
-    finishes them all."""
+    candidates agree, or the rest could not change the winner. Their answer wins, whatever the `vote`; if two
+    have one, the `vote` decides. 0 runs all at once, and prunes only down to a stated `final_width`."""
     quorum_score: Share = 0.2
     """For a `quorum`, a candidate is accepted if the verifier scores it this high. It is low so that only a
     clear No counts against an agreement."""

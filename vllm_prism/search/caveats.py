@@ -11,8 +11,11 @@ from vllm_prism.search.report import Candidate
 def caveats(candidates: list[Candidate], vote: Vote, settings: Settings) -> Iterator[str]:
     if settings.initial_width == 1:
         return
-    if all(candidate.finish_reason == "length" for candidate in candidates):
+    num_cut_off = sum(candidate.finish_reason == "length" for candidate in candidates)
+    if num_cut_off == len(candidates):
         yield f"every candidate was cut off at max_tokens ({settings.max_tokens})"
+    elif 2 * num_cut_off > len(candidates):
+        yield f"most candidates were cut off at max_tokens ({settings.max_tokens})"
     scores, totals = [candidate.score for candidate in candidates], list(vote.votes.values())
     seeks_quorum = settings.quorum and vote.groups and vote.task != "prose"
     is_met = seeks_quorum and has_quorum(vote.groups[0], scores, settings)

@@ -99,7 +99,8 @@ class Search:
             vote = yield from self._vote()
             if not self._unfinished or is_settled(vote, self._scores, len(self._unfinished), self._settings):
                 break
-            wave = self._paused.resume(next_wave_width(vote, self._scores, self._settings))
+            are_cut_off = all(hypothesis.end.cause == "length" for hypothesis in self._finished)
+            wave = self._paused.resume(next_wave_width(vote, self._scores, are_cut_off, self._settings))
         self._num_pruned += len(self._unfinished)
         self._unfinished = []
 
