@@ -74,7 +74,7 @@ def is_settled(vote: Vote, scores: Sequence[float], num_unfinished: int, setting
 
 def next_wave_width(vote: Vote, scores: Sequence[float], are_cut_off: bool, settings: Settings) -> int:
     """As many as could complete a quorum; but waves grow, so that a hard question takes few of them."""
-    # Free prose never agrees, so it gains nothing by waiting. A first wave that was cut off may only look like it.
+    # Free prose never agrees, so it gains nothing by waiting. A cut-off first wave may only look like it.
     if vote.task == "prose" and not (are_cut_off and len(scores) <= settings.quorum):
         return settings.initial_width
     return max(settings.quorum - _most_accepted(vote.groups, scores, settings), len(scores) // 2, 1)
