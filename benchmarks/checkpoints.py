@@ -1,6 +1,7 @@
 """Checkpoints with random weights in each family's published layout."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -86,17 +87,19 @@ def write_checkpoint(shape: Shape, folder: Path, with_weights: bool = True) -> P
 
 
 def random_tensors(shape: Shape, device: str = "cpu") -> dict[str, torch.Tensor]:
+    return dict(draw_tensors(shape, device))
+
+
+def draw_tensors(shape: Shape, device: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Under the publisher's names. On the meta device they have only their sizes."""
-    family, tensors = FAMILIES[_FOLDERS.index(shape.family)], {}
+    family = FAMILIES[_FOLDERS.index(shape.family)]
     generator = None if device == "meta" else torch.Generator(device).manual_seed(0)
     for name, size in _tensor_sizes(shape).items():
-        weight = torch.empty(size, device=device)
+        weight = torch.empty(size, dtype=torch.float32, device=device)
         if generator:
-            weight = weight.normal_(generator=generator) * (0.01 if len(size) == 1 else size[-1] ** -0.5) + (
-                "norm" in name
-            )
-        tensors[family.published_name(name)] = weight.bfloat16()
-    return tensors
+            spread = 0.01 if len(size) == 1 else size[-1] ** -0.5
+            weight = weight.normal_(generator=generator) * spread + ("norm" in name)
+        yield family.published_name(name), weight.bfloat16()
 
 
 def _sizes(shape: Shape) -> dict[str, int]:

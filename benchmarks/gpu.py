@@ -4,11 +4,13 @@ import argparse
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from safetensors.torch import save_file
 
 from benchmarks import checkpoints
-from benchmarks.checkpoints import Shape, random_tensors, write_checkpoint
+from benchmarks.checkpoints import Shape, draw_tensors, random_tensors, write_checkpoint
 from benchmarks.measure import (
     STANDARD_PROMPT_LENGTH,
     Measurement,
@@ -32,8 +34,15 @@ ONE = {"initial_width": 1, "final_width": 1}
 
 
 def start(shape: Shape, folder: Path, **arguments: Any) -> Any:
+    from vllm.model_executor.model_loader import DefaultModelLoader
+
     began = time.perf_counter()
-    llm = engine_here(write_checkpoint(shape, folder, with_weights=False), load_format="dummy", **arguments)
+    # vLLM's dummy weights are so small that every token would go to the same experts.
+    tensors = draw_tensors(shape, "cuda")
+    write_checkpoint(shape, folder, with_weights=False)
+    save_file({}, folder / "model.safetensors")
+    with mock.patch.object(DefaultModelLoader, "get_all_weights", lambda *args: tensors):
+        llm = engine_here(folder, **arguments)
     runner = llm.llm_engine.model_executor.driver_worker.model_runner
     if not runner.execution.is_fast:
         raise SystemExit("The fast path failed its start-up check.")

@@ -8,6 +8,8 @@ import numpy as np
 from vllm_prism.engine.messages import Forward
 
 PROMPT_LENGTH = 110
+# The predictions never end a reply, and a block-causal model's default length is a ceiling.
+REPLY_LENGTH = 256
 # About two and a half masks a step are then above the default threshold.
 _SURE_SHARE = 0.15
 _DOUBTFUL_ROW_SHARE = 0.05

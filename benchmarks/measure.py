@@ -135,13 +135,13 @@ def _plan_as_for_a_gpu(layout: Any, memory: Any) -> None:
 
 def run_default_searches(llm: Any, count: int = 1, **changes: Any) -> Measurement:
     """`count` searches with the defaults that users get, on invented predictions."""
-    from benchmarks.invented import PROMPT_LENGTH
+    from benchmarks.invented import PROMPT_LENGTH, REPLY_LENGTH
     from vllm_prism import PrismParams
 
     llm.reset_prefix_cache()
     prompts = [{"prompt_token_ids": random_prompt(PROMPT_LENGTH, seed)} for seed in range(count)]
     with measuring(is_invented=True) as result:
-        llm.generate(prompts, PrismParams(seed=0, **changes), use_tqdm=False)
+        llm.generate(prompts, PrismParams(seed=0, max_tokens=REPLY_LENGTH, **changes), use_tqdm=False)
     return result
 
 

@@ -56,7 +56,7 @@ def run_search(device: Device, folder: Path, flags: list[str], prompt_length: in
     from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.engine.llm_engine import LLMEngine
 
-    from benchmarks.invented import PROMPT_LENGTH, invented_results
+    from benchmarks.invented import PROMPT_LENGTH, REPLY_LENGTH, invented_results
     from benchmarks.measure import random_prompt
     from vllm_prism import PrismParams, report
 
@@ -78,7 +78,7 @@ def run_search(device: Device, folder: Path, flags: list[str], prompt_length: in
 
     runner.run, num_traced = run_and_invent, dynamo_counters["stats"]["unique_graphs"]
     prompt = random_prompt(prompt_length or PROMPT_LENGTH, 0)
-    engine.add_request("0", {"prompt_token_ids": prompt}, PrismParams(seed=0))
+    engine.add_request("0", {"prompt_token_ids": prompt}, PrismParams(seed=0, max_tokens=REPLY_LENGTH))
     steps = []
     while engine.has_unfinished_requests():
         device.counts.clear()

@@ -17,7 +17,7 @@ from vllm_prism.evaluate.progress import tracked
 from vllm_prism.evaluate.results import summarise, with_differences
 from vllm_prism.evaluate.store import Store, locked
 from vllm_prism.evaluate.tables import markdown
-from vllm_prism.evaluate.tasks import Problem
+from vllm_prism.evaluate.tasks import TASKS, Problem
 from vllm_prism.fingerprint import check_loaded, resumed
 
 if TYPE_CHECKING:
@@ -75,7 +75,10 @@ class Evaluation:
             print(f"{method.name}: {len(missing):,} to answer, {num_saved:,} saved", file=sys.stderr)
             if missing:
                 settings = resumed(method.settings, (record["report"] for record in records.values()))
-                settings["inherited"] = {**(self.task.inherited or {}), **settings.get("inherited", {})}
+                settings["inherited"] = {
+                    **(TASKS[self.task].inherited or {}),
+                    **settings.get("inherited", {}),
+                }
                 answers = answer_all(engine(), Method(method.name, settings), missing)
                 for record in tracked(answers, len(missing), method.name):
                     store.save_problems()
