@@ -9,6 +9,7 @@ import wrapt
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
 from vllm_prism.config import flags
+from vllm_prism.config.settings import OperatorOptions, checked
 
 # vLLM's own default for a CPU. It would take our fallback platform for a GPU, whose steps outgrow the cache.
 _CPU_TOKEN_BUDGET = 4096
@@ -24,6 +25,9 @@ def patch() -> None:
 
 
 def _carry(engine_args: EngineArgs, stated: dict[str, Any]) -> None:
+    # vLLM hashes its options as JSON, which a callable is not.
+    if "verifier_fn" in stated:
+        stated["verifier_fn"] = checked(OperatorOptions, {"verifier_fn": stated["verifier_fn"]}).verifier_fn
     if stated:
         config = engine_args.additional_config
         engine_args.additional_config = config | {"prism": config.get("prism", {}) | stated}

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_prism.config import notes
+from vllm_prism.config.function import VerifierFunction
 from vllm_prism.config.presets import PRESETS
 
 # What loading a model may read. A trainer's folder also has logs and the optimizer's state.
@@ -31,6 +32,7 @@ _LOCAL_SOURCES = ("generation_config", "chat_template")
 FREE_ARGUMENTS = {
     *("tensor_parallel_size", "gpu_memory_utilization", "kv_cache_memory_bytes"),
     *("max_num_seqs", "max_num_batched_tokens", "download_dir", "hf_token"),
+    *("prism_verifier_timeout", "prism_verifier_concurrency"),
 }
 _MAX_CHANGES_SHOWN = 4
 
@@ -44,7 +46,12 @@ def engine_fingerprint(model: str, arguments: Mapping[str, Any]) -> dict[str, An
     """Local files are known by their contents, since they may be moved, or trained again in place."""
     found = _source("model", model, arguments.get("revision"), arguments)
     for name, value in arguments.items():
-        if name in _OTHER_SOURCES and value:
+        if name == "prism_verifier_fn" and value:
+            function = VerifierFunction.of(value)
+            found |= {f"engine {name}": function, f"source of {name}": function.digest}
+        elif name == "prism_verifier_model" and arguments.get("prism_verifier_url"):
+            found[f"engine {name}"] = value
+        elif name in _OTHER_SOURCES and value:
             found |= _source(name, str(value), arguments.get(_OTHER_SOURCES[name] or ""), arguments)
         elif name in _LOCAL_SOURCES and _is_path(value):
             found |= _local_files(name, Path(value))

@@ -8,9 +8,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from vllm_prism.config.conventions import Conventions
-from vllm_prism.config.flags import add_flags, flag, keyword, stated_flags
+from vllm_prism.config.flags import add_flags, keyword, stated_flags
 from vllm_prism.config.inheritance import resolve
-from vllm_prism.config.settings import OperatorOptions, Settings, checked, checked_level
+from vllm_prism.config.settings import (
+    NEEDS_A_VERIFIER,
+    OperatorOptions,
+    SettingError,
+    Settings,
+    checked,
+    checked_level,
+)
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -47,7 +54,7 @@ def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:
     stated = stated_flags(args)
     options = checked(OperatorOptions, {name: stated.get(name) for name in OperatorOptions.model_fields})
     arguments = {name: value for name in _ENGINE_FLAGS if (value := getattr(args, name)) is not None}
-    arguments |= {keyword(name): value for name, value in options.model_dump(exclude_unset=True).items()}
+    arguments |= {keyword(name): value for name, value in options if name in options.model_fields_set}
     return args.engine_args | arguments
 
 
@@ -58,8 +65,11 @@ def with_defaults(settings: Mapping[str, Any]) -> Settings:
 
 def check_before_engine(settings: Mapping[str, Any], engine_arguments: Mapping[str, Any]) -> None:
     """Refuse what the engine would, without the wait for its weights."""
-    if with_defaults(settings).verifier == "external" and keyword("verifier_model") not in engine_arguments:
-        raise ValueError(f"verifier=external needs {flag('verifier_model')}")
+    options = checked(
+        OperatorOptions, {name: engine_arguments.get(keyword(name)) for name in OperatorOptions.model_fields}
+    )
+    if with_defaults(settings).verifier == "external" and not options.has_verifier:
+        raise SettingError("verifier", NEEDS_A_VERIFIER)
 
 
 def quieten() -> None:

@@ -86,7 +86,7 @@ def test_every_setting_can_be_swept(setting):
         ("--method prism-k32", "can't be above initial_width"),
         ("--sweep cache=exact,fast", "method prism:cache=fast: cache:"),
         ("--sweep cache=exact,", "empty item"),
-        ("--sweep verifier=self,external", "needs --prism-verifier-model"),
+        ("--sweep verifier=self,external", "needs --prism-verifier-fn"),
         ("--method greedy --sweep final_width=2,4", "--sweep final_width would change nothing"),
         ("--method prism-k2 --prism-final-width 4", "--prism-final-width would change nothing"),
         ("--prism-decay 2 --sweep decay=3,4", "--prism-decay would change nothing"),

@@ -123,7 +123,7 @@ def test_dream_loads_the_same_with_remote_code_trusted(engine, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "is_tied", "stated", "cause"),
     [
-        ("ForSequenceClassification", True, None, "is a LlamaForSequenceClassification, whose own head"),
+        ("ForTokenClassification", True, None, "is a LlamaForTokenClassification, whose own head"),
         ("ForSequenceClassification", False, "LlamaForCausalLM", "left random, such as lm_head.weight"),
     ],
 )

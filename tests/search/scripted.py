@@ -36,7 +36,7 @@ class Script:
         self.by_first_token = {tokens[0]: tokens for tokens in encoded}
 
         model = ModelInfo(self.vocabulary, Conventions(), max_length=512)
-        prompt = verifier_for(self.settings).prompt(self.settings, model, "Why?", "")
+        prompt = verifier_for(self.settings, model).prompt(self.settings, model, "Why?", "")
         request = SearchRequest(
             call_id="",
             settings=self.settings,

@@ -16,7 +16,7 @@ from vllm_prism.config.settings import Settings
 from vllm_prism.config.verifier_prompts import DEFAULT_PROMPTS
 from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.decoding.vocabulary import Vocabulary
-from vllm_prism.verifiers import VERIFIERS
+from vllm_prism.verifiers import BUILT_IN
 from vllm_prism.verifiers.prompt import VerifierPrompt
 
 PARTS = ["the", " the", "re", "'", "ll", " ", "  ", "\n", "\n\n", ":", ".", "1", " 23", "é", "二", "_", "\t"]
@@ -95,4 +95,4 @@ def test_text_put_to_the_verifier_stays_text(family):
 
 
 def test_every_verifier_can_be_named():
-    assert tuple(VERIFIERS) == get_args(Settings.model_fields["verifier"].annotation)
+    assert {*BUILT_IN, "external"} == set(get_args(Settings.model_fields["verifier"].annotation))

@@ -32,7 +32,7 @@ _OF_A_SEARCH = {
     *("prune_at", "prune_margin", "with_greedy"),
     *("survivors", "decay", "window", "prune_interval", "branching", "quorum", "quorum_score", "vote"),
     *("remask_count", "remask_pool", "remask_by"),
-    *("verifier", "verifier_prompt", "verifier_readout", "question"),
+    *("verifier", "verifier_prompt", "verifier_readout", "verifier_data", "question"),
 }
 _REPEATABLE_SEED = 0
 

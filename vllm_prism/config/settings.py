@@ -3,10 +3,20 @@
 import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from vllm_prism.answers.pattern import MAX_PATTERN_LENGTH, compile_pattern
+from vllm_prism.config.function import VerifierFunction
 from vllm_prism.config.verifier_prompts import DEFAULT_PROMPTS
 
 MAX_WIDTH = 256
@@ -14,6 +24,9 @@ MAX_BLOCK_LENGTH = 4096
 MAX_TEMPLATE_CHARACTERS = 8192
 MAX_QUESTION_CHARACTERS = 200_000
 MAX_STOP_CHARACTERS = 1024
+MAX_DATA_CHARACTERS = 1_000_000
+NEEDS_A_VERIFIER = "external needs --prism-verifier-fn, --prism-verifier-url or --prism-verifier-model"
+API_KEY_VARIABLE = "PRISM_VERIFIER_API_KEY"
 
 # Settings that vLLM's own requests already have a field for.
 SAMPLING_FIELDS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed")
@@ -32,6 +45,10 @@ class SettingError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.problem}"
+
+
+class SecretError(ValueError):
+    """A bad value that must not be shown."""
 
 
 class _Options(BaseModel):
@@ -119,7 +136,7 @@ class Settings(_Options):
     answer_pattern: Annotated[str, Field(max_length=MAX_PATTERN_LENGTH)] | None = None
     """A regular expression whose last match, or its first group, is the answer."""
     verifier: Literal["self", "external", "confidence", "random"] = "self"
-    """What scores a trajectory: the model itself, the operator's `--prism-verifier-model`, the
+    """What scores a trajectory: the model itself, the operator's own verifier, the
     geometric mean of its tokens' probabilities (no extra forward), or chance."""
     verifier_prompt: Annotated[str, Field(max_length=MAX_TEMPLATE_CHARACTERS)] = Field(
         default_factory=lambda earlier: DEFAULT_PROMPTS[earlier["task"]]
@@ -129,6 +146,8 @@ class Settings(_Options):
     """Where the model's Yes or No is read: at a mask after the verifier's prompt, or at its last token."""
     question: Annotated[str, Field(max_length=MAX_QUESTION_CHARACTERS)] | None = None
     """The text for `{question}` in that prompt. Defaults to the conversation, or a whole raw prompt."""
+    verifier_data: Annotated[str, Field(max_length=MAX_DATA_CHARACTERS)] | None = None
+    """Text for the operator's `verifier_fn`, such as unit tests. Reports leave it out."""
     vote: Literal["majority", "weighted", "best"] = "weighted"
     """The answer with the most candidates wins, or the largest sum of scores, or the best score."""
 
@@ -189,10 +208,41 @@ class Settings(_Options):
 class OperatorOptions(_Options):
     """What only the engine's operator may set, never a request."""
 
+    verifier_fn: Annotated[VerifierFunction, PlainValidator(VerifierFunction.of)] | None = None
+    """A function that scores answers: a callable, `module:function` or `file.py:function`."""
+    verifier_url: str | None = None
+    """An OpenAI-compatible server whose model scores answers, by its log-probabilities of Yes and No. Its key
+    is read from `PRISM_VERIFIER_API_KEY`."""
     verifier_model: str | None = None
-    """A causal language model, by hub name or path, that scores when `verifier` is `external`."""
+    """A causal language model or a reward model that scores answers, by hub name or path. With
+    `verifier_url`, it is the model's name on that server."""
+    verifier_timeout: Annotated[float, Field(gt=0)] = 60
+    """The seconds that one call of `verifier_fn`, or one request to `verifier_url`, may take."""
+    verifier_concurrency: Annotated[int, Field(ge=1, le=1024)] = 32
+    """The most such calls or requests at once. Each call of the function has a process to itself."""
     max_width: Annotated[int, Field(ge=1)] = 1024
     """The most trajectories that one request may start: its prompts times `n` times `initial_width`."""
+
+    @property
+    def has_verifier(self) -> bool:
+        return bool(self.verifier_fn or self.verifier_url or self.verifier_model)
+
+    @field_validator("verifier_url", "verifier_model")
+    @classmethod
+    def _is_the_only_verifier(cls, value: str, info: ValidationInfo) -> str:
+        if info.data.get("verifier_fn"):
+            raise ValueError("an engine has one external verifier, and verifier_fn is set too")
+        return value
+
+    @field_validator("verifier_url")
+    @classmethod
+    def _is_a_base_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("it must be like http://HOST:PORT/v1")
+        if "@" in parts.netloc or parts.query:
+            raise SecretError(f"options are logged, so it may hold no key or query; use {API_KEY_VARIABLE}")
+        return url.rstrip("/").removesuffix("/chat/completions") + ("" if parts.path.strip("/") else "/v1")
 
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -217,7 +267,9 @@ def checked(model: type[_Model], stated: Mapping[str, Any]) -> _Model:
         first = error.errors()[0]
         name = str(first["loc"][0])
         problem = first["msg"].removeprefix("Value error, ")
-        raise SettingError(name, f"{problem[0].lower()}{problem[1:]}, got {_shown(stated[name])}") from None
+        if not isinstance(first.get("ctx", {}).get("error"), SecretError):
+            problem += f", got {_shown(stated[name])}"
+        raise SettingError(name, problem[0].lower() + problem[1:]) from None
 
 
 def checked_level(stated: Mapping[str, Any]) -> dict[str, Any]:

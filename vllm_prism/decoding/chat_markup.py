@@ -49,3 +49,20 @@ def learn_markup(tokenizer: Any, template: str | None) -> ChatMarkup:
     ]
     header_ids = commonprefix(backwards)[::-1]  # noqa: RUF071
     return ChatMarkup(opening, tokenizer.decode(header_ids, clean_up_tokenization_spaces=False), reply_header)
+
+
+def learn_exchange(tokenizer: Any) -> tuple[str, str, str]:
+    """What stands before, between and after a question and its finished answer."""
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": _FIRST}, {"role": "assistant", "content": _REPLY}]
+        before, _, rest = tokenizer.apply_chat_template(messages, tokenize=False).partition(_FIRST)
+        between, _, after = rest.partition(_REPLY)
+        return before, between, after
+    # With no template, the two are a pair of texts, as for a cross-encoder.
+    pair, parts, num_begun = tokenizer("a", "a"), ["", "", ""], 0
+    for token, text_index in zip(pair.tokens(), pair.sequence_ids(), strict=True):
+        if text_index is None:
+            parts[num_begun] += token
+        else:
+            num_begun = text_index + 1
+    return parts[0], parts[1], parts[2]

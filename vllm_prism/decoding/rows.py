@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -84,6 +85,6 @@ Deferred: TypeAlias = Callable[[], Any]
 
 _Result = TypeVar("_Result")
 
-# A computation in rounds. Each yields rows and is sent their predictions, or yields deferred work and is
-# sent its result.
-Rounds: TypeAlias = Generator[list[Row] | Deferred, Any, _Result]
+# A computation in rounds. Each yields rows and is sent their predictions, or yields work that ends later
+# and is sent its result.
+Rounds: TypeAlias = Generator[list[Row] | Deferred | Future[Any], Any, _Result]

@@ -5,11 +5,19 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from vllm_prism.decoding.chat_markup import learn_markup
+
+
+class Markup(NamedTuple):
+    """The tokens from a text's first control token to its last, and the text before and after them."""
+
+    before: str
+    ids: list[int]
+    after: str
 
 
 class Vocabulary:
@@ -66,6 +74,15 @@ class Vocabulary:
         """One user message inside the chat template, up to where the reply starts."""
         return self.opening_ids + self.encode(self.lead_in + message) + self.reply_header_ids
 
+    def split_markup(self, markup: str) -> Markup:
+        """A tokenizer encodes the text at either end of it together with what stands beside that."""
+        found = [control for control in self._controls if control in markup]
+        if not found:
+            return Markup("", [], markup)
+        start = min(map(markup.index, found))
+        end = max(markup.rindex(control) + len(control) for control in found)
+        return Markup(markup[:start], self._encode_markup(markup[start:end]), markup[end:])
+
     def lacks_chat_markup(self, text: str) -> bool:
         """Whether the model has a chat template that `text` has not been through."""
         return self.markup.user_header not in text
@@ -81,9 +98,8 @@ class Vocabulary:
 
     def _learn_markup(self, template: str | None) -> None:
         self.markup = opening, _, reply_header = learn_markup(self._tokenizer, template)
-        ends = (opening.rindex(control) + len(control) for control in self._controls if control in opening)
-        cut = max(ends, default=0)
-        self.opening_ids, self.lead_in = self._encode_markup(opening[:cut]), opening[cut:]
+        before, ids, self.lead_in = self.split_markup(opening)
+        self.opening_ids = self.encode(before) + ids
         self.reply_header_ids = self._encode_markup(reply_header)
 
     def _encode_markup(self, text: str) -> list[int]:

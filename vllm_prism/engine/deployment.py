@@ -11,15 +11,21 @@ from vllm.tokenizers import cached_get_tokenizer, cached_tokenizer_from_config
 from vllm_prism.config.conventions import Conventions
 from vllm_prism.config.inheritance import Level, resolve
 from vllm_prism.config.settings import (
+    NEEDS_A_VERIFIER,
     SAMPLING_FIELDS,
     OperatorOptions,
     SettingError,
     checked,
     checked_level,
 )
+from vllm_prism.decoding.chat_markup import learn_exchange
 from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.decoding.vocabulary import Vocabulary
 from vllm_prism.models.checkpoint import check_files
+from vllm_prism.verifiers.judges.base import Judge
+from vllm_prism.verifiers.judges.function import FunctionJudge
+from vllm_prism.verifiers.judges.remote import RemoteJudge
+from vllm_prism.verifiers.reward import RewardModelInfo
 
 # The key of `additional_config`, and of a generation config, that holds our settings.
 CONFIG_KEY = "prism"
@@ -49,7 +55,7 @@ def read_levels(vllm_config: VllmConfig) -> list[Level]:
     for name in overrides.keys() - {*SAMPLING_FIELDS, CONFIG_KEY}:
         raise SettingError(name, "vllm-prism can't honour this in override_generation_config")
     flags = {name: overrides.get(name) for name in SAMPLING_FIELDS} | _settings_in(overrides)
-    if options.verifier_model:
+    if options.has_verifier:
         flags.setdefault("verifier", "external")
     flags |= _settings_in(vllm_config.additional_config)
     server = checked_level(
@@ -61,8 +67,8 @@ def read_levels(vllm_config: VllmConfig) -> list[Level]:
         generation_config = model_config.try_get_generation_config()
     levels: list[Level] = [server, checked_level(_settings_in(generation_config))]
     settings, _ = resolve({"sampler": "prism"}, levels, model_config.hf_config.conventions)
-    if settings.verifier == "external" and not options.verifier_model:
-        raise SettingError("verifier", "external needs --prism-verifier-model")
+    if settings.verifier == "external" and not options.has_verifier:
+        raise SettingError("verifier", NEEDS_A_VERIFIER)
     if settings.initial_width > options.max_width:
         widest = max(server.get(name, 0) for name in ("initial_width", "final_width", "survivors"))
         if widest > options.max_width:
@@ -73,29 +79,44 @@ def read_levels(vllm_config: VllmConfig) -> list[Level]:
 
 def describe_model(vllm_config: VllmConfig) -> ModelInfo:
     model_config = vllm_config.model_config
-    config, name = model_config.hf_config, operator_options(vllm_config).verifier_model
-    external = _describe_verifier(name, model_config) if name else None
-    tokenizer = cached_tokenizer_from_config(model_config)
+    config, tokenizer = model_config.hf_config, cached_tokenizer_from_config(model_config)
+    external = _external_verifier(operator_options(vllm_config), model_config)
     vocabulary = _vocabulary(tokenizer, *config.control_ids(tokenizer))
     return ModelInfo(vocabulary, config.conventions, model_config.max_model_len, external)
 
 
-def _describe_verifier(name: str, model_config: ModelConfig) -> ModelInfo:
+def _external_verifier(
+    options: OperatorOptions, model_config: ModelConfig
+) -> ModelInfo | RewardModelInfo | Judge | None:
+    if options.verifier_fn:
+        return FunctionJudge(options)
+    if options.verifier_url:
+        return RemoteJudge(options)
+    return _describe_verifier(options.verifier_model, model_config) if options.verifier_model else None
+
+
+def _describe_verifier(name: str, model_config: ModelConfig) -> ModelInfo | RewardModelInfo:
     trust = model_config.trust_remote_code
-    vocabulary = _vocabulary(cached_get_tokenizer(name, tokenizer_mode="hf", trust_remote_code=trust), -1, ())
-    if not vocabulary.has_yes_and_no:
-        raise SettingError("verifier_model", f"{name} has no single token for Yes or for No")
+    tokenizer = cached_get_tokenizer(name, tokenizer_mode="hf", trust_remote_code=trust)
+    vocabulary = _vocabulary(tokenizer, -1, ())
     check_files(name, None)
     config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
-    for architecture in config.architectures or ():
-        if not architecture.endswith(_LANGUAGE_MODELS):
-            raise SettingError(
-                "verifier_model",
-                f"{name} is a {architecture}, whose own head would go unused; "
-                "it must be a causal language model that can answer Yes or No",
-            )
     limit = getattr(config.get_text_config(), "max_position_embeddings", model_config.max_model_len)
-    return ModelInfo(vocabulary, Conventions(), min(limit, model_config.max_model_len))
+    limit = min(limit, model_config.max_model_len)
+    architecture = config.architectures[0] if config.architectures else _LANGUAGE_MODELS[0]
+    if architecture.endswith("ForSequenceClassification"):
+        if config.num_labels > 2:
+            raise SettingError("verifier_model", f"{name} has {config.num_labels} labels, not one or two")
+        return RewardModelInfo(vocabulary, min(limit, tokenizer.model_max_length), learn_exchange(tokenizer))
+    if not architecture.endswith(_LANGUAGE_MODELS):
+        raise SettingError(
+            "verifier_model",
+            f"{name} is a {architecture}, whose own head would go unused; it must be a causal language "
+            "model or a sequence classifier, or be wrapped in a verifier_fn",
+        )
+    if not vocabulary.has_yes_and_no:
+        raise SettingError("verifier_model", f"{name} has no single token for Yes or for No")
+    return ModelInfo(vocabulary, Conventions(), limit)
 
 
 def _settings_in(config: Any) -> dict[str, Any]:

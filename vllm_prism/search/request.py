@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from vllm_prism.config.settings import Settings
-from vllm_prism.verifiers.prompt import VerifierPrompt
+from vllm_prism.verifiers.prompt import Prompt
 
 
 class SearchRequest(BaseModel, frozen=True):
@@ -17,4 +17,4 @@ class SearchRequest(BaseModel, frozen=True):
     notes: list[str]
     question: str
     prefill: str
-    verifier_prompt: VerifierPrompt | None
+    verifier_prompt: Prompt | None

@@ -51,7 +51,7 @@ class Search:
         self._run_ahead = RunAhead(self._denoiser, self.canvas, settings.initial_width)
         self._to_the_prune = Outlook(self._schedule.goes_on_unpruned, may_pause=settings.quorum > 0)
         self._to_the_end = self._to_the_prune._replace(may_go_on=lambda state: True)
-        self._verifier = verifier_for(settings)(model, request.verifier_prompt)
+        self._verifier = verifier_for(settings, model)(model, request.verifier_prompt)
         self._reader = Reader(settings.task, request.question, settings.answer_pattern)
         self._trace = Trace(model.vocabulary, self.canvas.answer_start) if settings.trace else None
 
@@ -220,7 +220,7 @@ class Search:
             computed_tokens=self._denoiser.num_computed_tokens + self._verifier.num_computed_tokens,
             forks=self._num_forks,
             pruned=self._num_pruned,
-            settings=self._settings.model_dump(mode="json"),
+            settings=self._settings.model_dump(mode="json", exclude={"verifier_data"}),
             notes=[*self._request.notes, *vote.notes, *caveats(candidates, vote, self._settings)],
             trace=self._trace.steps if self._trace else None,
         )

@@ -33,8 +33,9 @@ from vllm_prism.serving.conversation import Conversation
 from vllm_prism.serving.keys import settings_in_extra_args
 from vllm_prism.serving.params import PrismParams
 from vllm_prism.serving.refusals import check_unicode, is_neutral
-from vllm_prism.verifiers import VERIFIERS, verifier_for
-from vllm_prism.verifiers.prompt import VerifierPrompt
+from vllm_prism.verifiers import verifier_for, verifier_named
+from vllm_prism.verifiers.judges.function import FunctionJudge
+from vllm_prism.verifiers.prompt import Prompt
 
 MAX_CHOICES = 64
 # Each placeholder repeats a text that is tokenized before it can be measured.
@@ -122,6 +123,7 @@ class Admission:
         inherited = [resumed, *self._levels]
         settings, notes = resolve(stated, inherited, self.model.conventions)
         self._check(settings, params.n, num_prompts)
+        self._check_verifier(settings, stated)
 
         resolved = ResolvedParams(
             **{name: copy(getattr(params, name)) for name in _PASSED_ON},
@@ -203,8 +205,15 @@ class Admission:
             )
         if num_choices > 1 and settings.temperature == 0:
             raise SettingError("n", "must be 1 for one trajectory at temperature 0, which has one outcome")
-        if reason := VERIFIERS[settings.verifier].unavailable(settings, self.model):
+
+    def _check_verifier(self, settings: Settings, stated: Level) -> None:
+        verifier = verifier_named(settings.verifier, self.model)
+        if reason := verifier.unavailable(settings, self.model):
             raise SettingError("verifier", reason)
+        for name in stated.keys() & verifier.refused_settings:
+            raise SettingError(name, "this engine's external verifier has no use for it")
+        if settings.verifier_data is not None and not isinstance(self.model.external, FunctionJudge):
+            raise SettingError("verifier_data", "it needs an engine started with --prism-verifier-fn")
 
     def _check_masks(self, prompt: Sequence[int], prefill: str) -> list[str]:
         """Returns notes for the report."""
@@ -237,14 +246,14 @@ class Admission:
 
     def _verifier_prompt(
         self, settings: Settings, conversation: Conversation, num_answer_tokens: int
-    ) -> tuple[VerifierPrompt | None, int]:
+    ) -> tuple[Prompt | None, int]:
         """With as many turns as leave room for the answer. Returns how many were left out, too."""
         if settings.initial_width == 1:
             return None, 0
-        verifier, model = verifier_for(settings), self._under(conversation.chat_template)
+        verifier, model = verifier_for(settings, self.model), self._under(conversation.chat_template)
 
         @functools.cache
-        def prompt(num_left_out: int) -> VerifierPrompt | None:
+        def prompt(num_left_out: int) -> Prompt | None:
             asked = conversation.transcript(num_left_out) if settings.question is None else settings.question
             return verifier.prompt(settings, model, asked, conversation.prefill)
 

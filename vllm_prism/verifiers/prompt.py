@@ -1,7 +1,9 @@
 """The question put to a verifier, and where its Yes or No is read."""
 
 import re
+import sys
 from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
 
 from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.decoding.rows import Row
@@ -38,8 +40,7 @@ class VerifierPrompt:
         cls, model: ModelInfo, template: str, question: str, prefill: str, readout: str
     ) -> "VerifierPrompt":
         vocabulary = model.vocabulary
-        # Split first, so that braces in the question stay text.
-        pieces = [piece.replace("{question}", question) for piece in template.split("{answer}")]
+        pieces = _around_answer(template, question)
         pieces[0] = vocabulary.lead_in + pieces[0]
         message = vocabulary.encode(prefill.join(pieces))
 
@@ -63,3 +64,26 @@ class VerifierPrompt:
     def row(self, vocabulary: Vocabulary, answer: str, external: bool = False) -> Row:
         tokens = self.head + vocabulary.encode(answer.join(self.pieces)) + self.tail
         return Row.whole(tokens, len(tokens) - self.verdict_offset, external)
+
+
+@dataclass(frozen=True)
+class TextPrompt:
+    """One request's prompt for a judge outside the engine, whose tokens and context are unknown."""
+
+    question: str
+    prefill: str
+    template: str
+    data: str | None
+
+    max_answer_tokens: ClassVar[int] = sys.maxsize
+
+    def message(self, answer: str) -> str:
+        return answer.join(_around_answer(self.template, self.question))
+
+
+Prompt: TypeAlias = VerifierPrompt | TextPrompt
+
+
+def _around_answer(template: str, question: str) -> list[str]:
+    # Split first, so that braces in the question stay text.
+    return [piece.replace("{question}", question) for piece in template.split("{answer}")]

@@ -31,7 +31,7 @@ class RunningSearch:
     """Takes no pages until `start`, and then only as its rows need them. Any may be taken from it again.
 
     Attributes:
-        deferred: The round's work, if that runs on one of `threads` and not in a forward.
+        deferred: The round's work, if that runs on one of `threads` or in a judge, and not in a forward.
         num_waiting_tokens: In the rows of the round that are yet to be scheduled.
         last_served: The engine step that last ran one of its rows.
     """
@@ -133,6 +133,11 @@ class RunningSearch:
         for cache in list(self.pages.tables):
             self.pages.free(cache)
 
+    def end(self) -> None:
+        self.release()
+        if self.deferred is not None:
+            self.deferred.cancel()
+
     def preempt(self) -> WaitingRequest:
         """Give up every page, and keep all else for later."""
         self.release()
@@ -156,8 +161,9 @@ class RunningSearch:
 
     def _next_round(self, result: Any) -> None:
         work = self._rounds.send(result)
-        rows: list[Row] = [] if callable(work) else work
-        self.deferred = self._threads.submit(work) if callable(work) else None
+        if callable(work):
+            work = self._threads.submit(work)
+        rows, self.deferred = (work, None) if isinstance(work, list) else ([], work)
         self._rows, self._predictions = deque(rows), []
         live, tables = self._search.live_caches(), self.pages.tables
         self._last_children, self.num_waiting_tokens = {}, 0

@@ -4,7 +4,7 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -30,11 +30,14 @@ from vllm_prism.engine.forward_builder import ForwardBuilder
 from vllm_prism.engine.messages import PrismRunnerOutput, PrismSchedulerOutput
 from vllm_prism.engine.transport import unpack_request
 from vllm_prism.search.quorum import most_at_once
+from vllm_prism.verifiers.judges.base import Judge, VerifierError
 
 logger = init_logger(f"vllm.{__name__}")
 
 # For deferred work, which mostly waits on another process.
 _NUM_THREADS = 32
+# The longest that a new request waits for an engine with nothing to compute.
+_IDLE_SECONDS = 0.005
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -81,6 +84,8 @@ class PrismScheduler(SchedulerInterface):
         self._num_pages = self.pool.get_num_free_blocks()
         self._threads = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="prism-deferred")
         symbolic.warm_up()
+        if isinstance(judge := self._model.external, Judge):
+            judge.start()
 
         self._waiting = WaitingQueue()
         self._running: dict[str, RunningSearch] = {}
@@ -111,6 +116,8 @@ class PrismScheduler(SchedulerInterface):
                         search.last_served = self._step
                         max_tokens -= num_tokens
         output.total_num_scheduled_tokens = sum(output.num_scheduled_tokens.values())
+        if not output.total_num_scheduled_tokens:
+            self._wait_briefly()
         output.forward, output.external_prompts = builder.pack(), builder.external_prompts()
         self._in_flight, self._usage_in_forward = builder, self.pool.get_usage()
         return output
@@ -163,6 +170,11 @@ class PrismScheduler(SchedulerInterface):
         elif isinstance(request_ids, str):
             request_ids = [request_ids]
         return [self._retire(request_id) for request_id in request_ids if self.has_request(request_id)]
+
+    def _wait_briefly(self) -> None:
+        """With only deferred work left, the engine's loop would spin, and keep the GIL from that work."""
+        deferred = [search.deferred for search in self._running.values() if search.deferred]
+        wait(deferred, _IDLE_SECONDS, FIRST_COMPLETED)
 
     def _start_over(self) -> None:
         """Fail the started searches, whose rows and pages can't be trusted after a step is cut short."""
@@ -253,8 +265,12 @@ class PrismScheduler(SchedulerInterface):
 
     def _retire(self, request_id: str) -> Request:
         if search := self._running.pop(request_id, None):
-            search.release()
-        request = search.request if search else self._waiting.remove(request_id).request
+            request = search.request
+        else:
+            waiting = self._waiting.remove(request_id)
+            request, search = waiting.request, waiting.preempted
+        if search:
+            search.end()
         # Even with no output, this has the engine take one more step, which reports the freed pages.
         outputs = self._outbox[request.client_index]
         if self._include_finished_set:
@@ -312,6 +328,8 @@ class PrismScheduler(SchedulerInterface):
 
     def shutdown(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        if isinstance(judge := self._model.external, Judge):
+            judge.close()
 
     # There are no encoders, grammars or drafts.
     def reset_encoder_cache(self) -> None: ...
@@ -321,6 +339,9 @@ class PrismScheduler(SchedulerInterface):
 
 
 def _failure(request: Request, error: Exception) -> EngineCoreOutput:
+    if isinstance(error, VerifierError):
+        logger.error("The verifier failed for request %s: %s", request.request_id, error)
+        return _error_output(request, "verifier_failed", f"The verifier failed: {error}")
     logger.error("The search for request %s failed.", request.request_id, exc_info=error)
     return _error_output(request, "search_failed", f"The search failed: {error!a}")
 

@@ -14,12 +14,12 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLaye
 
 from vllm_prism.decoding.rows import Row
 from vllm_prism.engine.attention.pages import PAGE_SIZE, PageMemory, pages_for
-from vllm_prism.engine.deployment import describe_model, operator_options
+from vllm_prism.engine.deployment import describe_model
 from vllm_prism.engine.forward_builder import ForwardBuilder, RowOptions
 from vllm_prism.engine.messages import Forward, PrismRunnerOutput, PrismSchedulerOutput
 from vllm_prism.engine.worker.execution import Execution
 from vllm_prism.engine.worker.synthetic import masks_forward
-from vllm_prism.engine.worker.verifier_model import VerifierModel
+from vllm_prism.engine.worker.verifier_model import VerifierModel, load_verifier
 
 
 class PrismModelRunner:
@@ -44,9 +44,8 @@ class PrismModelRunner:
             with jit_kernels.activate():
                 self.model = get_model_loader(config.load_config).load_model(config, self._model_config)
             # The engine reads only the first rank's output.
-            name, external = operator_options(config).verifier_model, self._model_info.external
-            if name and external and get_tensor_model_parallel_rank() == 0:
-                self._verifier = VerifierModel(name, external, config, self.device)
+            if get_tensor_model_parallel_rank() == 0:
+                self._verifier = load_verifier(self._model_info.external, config, self.device)
         self.model_memory_usage = profiler.consumed_memory
         self.execution = Execution(config, self.model, self._model_info, jit_kernels, self.device)
 
