@@ -1,5 +1,5 @@
-# Every target sets up what it needs in .venv. All it asks of the machine is Python 3.11 to 3.13.
-PYTHON ?= python3
+# Every target sets up what it needs in .venv. All it asks of the machine is Python 3.14.
+PYTHON ?= python3.14
 BIN := .venv/bin
 # Without compiled bytecode, vLLM takes a minute to start.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraints requirements.lock
@@ -36,7 +36,7 @@ gpu-dry-run: .venv/installed-dev
 	$(BIN)/python -m benchmarks.dry_run
 
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --group dev --universal --python-version 3.14 \
 		--no-header --no-annotate --output-file requirements.lock
 
 $(BIN)/uv:

@@ -47,7 +47,7 @@ OPTIONS: list[dict[str, Any]] = [
     {"priority": 1},
 ]
 MISTAKES: list[dict[str, Any]] = [
-    {"logprobs": True},
+    {"presence_penalty": 1},
     {"max_tokens": 10**6},
     {"prism_final_width": 2},
     {"response_format": {"type": "json_object"}},

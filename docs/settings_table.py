@@ -12,7 +12,7 @@ _TABLE = re.compile(r"\| Setting \| Default \| Meaning \|\n(\|.*\n)*")
 
 def _row(name: str, field: Any) -> str:
     has_default = field.default_factory is None and field.default is not None
-    meaning = " ".join(field.description.split())
+    meaning = " ".join(field.description.split()).replace("|", "\\|")
     if get_origin(field.annotation) is Literal:
         meaning += " One of " + ", ".join(f"`{choice}`" for choice in get_args(field.annotation)) + "."
     return f"| `{name}` | {f'`{field.default}`' if has_default else ''} | {meaning} |\n"

@@ -43,6 +43,7 @@ def patch_async_engine(module: ModuleType) -> None:
 
 def patch_core(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module, "cleanup_dist_env_and_memory", _spare_other_engines)
+    wrapt.wrap_function_wrapper(module.EngineCore, "collective_rpc", _forget_old_weights)
     wrapt.wrap_function_wrapper(module.EngineCoreProc, "run_busy_loop", _outlast_ctrl_c)
 
 
@@ -52,6 +53,15 @@ def patch_executor(module: ModuleType) -> None:
 
 def patch_client(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(module.MPClient, "start_engine_core_monitor", _close_before_the_engine)
+
+
+def _forget_old_weights(call: Callable[..., Any], core: Any, args: Any, kwargs: Any) -> Any:
+    """vLLM leaves this to the caller, and cached prompts would go on giving the old model's keys."""
+    results = call(*args, **kwargs)
+    method = args[0] if args else kwargs["method"]
+    if method == "reload_weights" and is_ours(core.vllm_config.model_config):
+        core.scheduler.reset_prefix_cache()
+    return results
 
 
 def _outlast_ctrl_c(loop: Callable[..., None], process: Any, args: Any, kwargs: Any) -> None:

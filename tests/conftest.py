@@ -8,6 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", RAY_USAGE_STATS_ENABLED="0", VLLM_HOST_IP="127.0.0.1")
+# A test that needs the hub skips if it does not answer, whatever wait the machine is set up for.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "120"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -50,13 +50,14 @@ def test_documented_command_is_understood(command):
 
 
 @pytest.mark.slow
-def test_python_of_the_readme_and_the_example_runs():
+def test_python_of_the_readme_and_the_examples_runs(tmp_path):
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     # Torch's threads are running before vLLM forks the engine, as in a user's longer program.
     threads = "import torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()\n"
     for arguments, expected in (
         (["-c", threads + snippet], "\\boxed{17}"),
         ([ROOT / "examples/offline.py"], "agreement"),
+        ([ROOT / "examples/rejection_sampling.py", tmp_path / "out.jsonl"], "right replies to 50"),
     ):
         done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
         assert done.returncode == 0 and expected in done.stdout, done.stdout + done.stderr

@@ -29,6 +29,8 @@ REVERSED = "prompt\nd\nc\nb\na\n"
 SINCE_RELEASE = {
     "answer_pattern": None,
     "horizon": -1,
+    "template": None,
+    "details": False,
     "prune_at": "window",
     "prune_margin": 0,
     "refresh_after": 1,

@@ -24,9 +24,11 @@ _MODEL_FILES = (
 # Engine arguments that name more such files, each with the argument that names its revision on the hub.
 _OTHER_SOURCES = {
     "prism_verifier_model": None,
+    "prism_adapter": None,
     "tokenizer": "tokenizer_revision",
     "hf_config_path": "revision",
 }
+_CONFIG_FILES = {"tokenizer": "tokenizer_config.json", "prism_adapter": "adapter_config.json"}
 _LOCAL_SOURCES = ("generation_config", "chat_template")
 # They change no answer. The first are what one changes after running out of memory; the token is a secret.
 FREE_ARGUMENTS = {
@@ -105,7 +107,7 @@ def _source(role: str, name: str, revision: str | None, arguments: Mapping[str, 
     try:
         config = hf_hub_download(
             name,
-            "tokenizer_config.json" if role == "tokenizer" else "config.json",
+            _CONFIG_FILES.get(role, "config.json"),
             revision=revision,
             token=arguments.get("hf_token"),
         )

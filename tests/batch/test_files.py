@@ -105,7 +105,7 @@ def test_another_encoding_is_named_not_guessed(tmp_path):
     [
         ("a.jsonl", '\n{"prompt": "cut\n{"prompt": "ok"}', "a.jsonl line 2 is not a JSON object"),
         ("a.jsonl", '[1]\n{"prompt": "ok"}', "it is a list"),
-        ("a.jsonl", "[" * 100_000 + '\n{"prompt": "ok"}', "recursion"),
+        ("a.jsonl", "[" * 100_000 + '\n{"prompt": "ok"}', "line 1 is not a JSON object (Stack overflow"),
         ("a.jsonl", '{"a":' * 65 + "1" + "}" * 65 + '\n{"prompt": "ok"}', "nested over 64 deep"),
         ("a.csv", "id,prompt\n1,a, b\n2,ok", "line 2 has more cells than the header"),
         ("a.csv", 'id,prompt\n1,"a" b\n2,ok', "line 2 has a misplaced quote"),

@@ -39,7 +39,7 @@ def test_a_message_is_framed_as_the_chat_template_frames_it(family):
         (r"\boxed{1} and \boxed{2}", {}, r"\boxed{1} and \boxed{2}", None),
         (r"\boxed{\frac{1}{2}", {"task": "math"}, r"\boxed{\frac{1}{2}", None),
         ("7} so", {"task": "math", "prefill": "\\boxed{"}, "7}", "box"),
-        ("7} so", {"task": "math", "prefill": "\\boxed{", "max_tokens": 2}, "7}", "length"),
+        ("7} so", {"task": "math", "prefill": "\\boxed{", "max_tokens": 2}, "7}", "box"),
     ],
 )
 def test_where_an_answer_ends(answer, options, text, cause):

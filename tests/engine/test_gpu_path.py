@@ -64,10 +64,11 @@ def test_short_dry_run_meets_its_targets():
         ({"pageable uploads": 1}, {}, "pageable uploads"),
         ({}, {"compiled_later": ["_sample"]}, "_sample compiled late"),
         ({}, {"is_on_fast_path": False}, "the fast path failed"),
+        ({}, {"num_cached_steps": 0}, "no step used the KV cache"),
     ],
 )
 def test_dry_run_names_each_miss(step, changes, named):
-    assert misses(Outcome([Counter(step)], [], [], 0, 0, True)._replace(**changes)) == [named]
+    assert misses(Outcome([Counter(step)], [], [], 0, 0, True, 0, 1)._replace(**changes)) == [named]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,9 @@ def test_worker_overrides_only_methods_that_vllm_still_has():
     from vllm_prism.engine.cpu.worker import PrismCpuWorker
 
     for worker in (PrismWorker, PrismCpuWorker):
-        own = [name for name, member in vars(worker).items() if inspect.isfunction(member)]
+        own = [
+            name for name, member in vars(worker).items() if inspect.isfunction(member) and "__" not in name
+        ]
         assert {name for name in own if not hasattr(Worker, name)} <= {"verify", "useful_cache_bytes"}
 
 

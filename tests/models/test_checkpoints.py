@@ -34,7 +34,7 @@ def test_an_adapter_is_refused_by_name(tmp_path, has_base):
     folder = copy_checkpoint("llada", tmp_path) if has_base else tmp_path
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     save_file({"base_model.model.x.lora_A.weight": torch.ones(1)}, folder / "adapter_model.safetensors")
-    with pytest.raises(ValueError, match=r"adapter \(adapter_config\.json\).*merge_and_unload"):
+    with pytest.raises(ValueError, match=r"adapter \(adapter_config\.json\).*--prism-adapter"):
         EngineArgs(model=str(folder)).create_engine_config()
 
 

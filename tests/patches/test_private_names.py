@@ -32,6 +32,9 @@ CALLABLES = {
     f"{ENTRYPOINTS}.llm:LLM.get_default_sampling_params": "self",
     "vllm.v1.engine.core_client:MPClient.start_engine_core_monitor": "self",
     f"{ENTRYPOINTS}.llm:LLM._run_engine": "self",
+    "vllm.v1.engine.core:EngineCore.collective_rpc": "self method",
+    "vllm.model_executor.model_loader.reload.inplace:reload_weights": "vllm_config model weights_iterator "
+    "weights_path is_checkpoint_format",
     "vllm.v1.engine.core:EngineCoreProc.run_busy_loop": "self",
     "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop": "self",
     "vllm.v1.engine.core:cleanup_dist_env_and_memory": "",

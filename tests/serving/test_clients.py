@@ -44,12 +44,12 @@ def test_the_openai_client_reads_replies_reports_and_refusals(server):
         pieces = [chunk.choices[0] for chunk in chunks]
         (completion,) = client.completions.create(prompt=QUESTION, **fields).choices
         with pytest.raises(openai.BadRequestError) as refusal:
-            client.chat.completions.create(messages=user(), logprobs=True, stream=True, **fields)
+            client.chat.completions.create(messages=user(), presence_penalty=1, stream=True, **fields)
 
     assert "".join(piece.delta.content for piece in pieces) == choice.message.content
     for searched in (choice, pieces[-1], completion):
         assert SearchReport.from_dict(searched.prism).settings["final_width"] == 2
-    assert refusal.value.param == "logprobs"
+    assert refusal.value.param == "presence_penalty"
 
 
 def test_the_openai_example_runs(server, capsys):
@@ -74,7 +74,7 @@ def test_vllm_run_batch_reports_refuses_by_line_and_keeps_the_operators_cap(tmp_
     bodies = {
         "search": body_for(CHAT, seed=3, n=2),
         "too long": body_for(CHAT, max_tokens=100, ignore_eos=True),
-        "logprobs": body_for(CHAT, logprobs=True),
+        "presence_penalty": body_for(CHAT, presence_penalty=1),
         "misplaced": body_for(CHAT, prism_final_width=2),
     }
     lines = [
@@ -94,7 +94,7 @@ def test_vllm_run_batch_reports_refuses_by_line_and_keeps_the_operators_cap(tmp_
     assert list(map(text_of, choices)) == [output.text for output in offline.outputs]
     assert [choice["prism"]["nfe"] for choice in choices] == [report(offline, i).nfe for i in range(2)]
     assert results["too long"]["response"]["body"]["usage"]["completion_tokens"] == 44
-    assert results["logprobs"]["error"]["error"]["param"] == "logprobs"
+    assert results["presence_penalty"]["error"]["error"]["param"] == "presence_penalty"
     assert results["misplaced"]["error"]["error"]["param"] == "prism_final_width"
 
 

@@ -28,7 +28,7 @@ CHECKED_BY_VALUE = """profiler_config scheduler_reserve_full_isl
 HONOURED = """model model_weights served_model_name tokenizer.* hf_.* trust_remote_code download_dir
     .*revision .*safetensors.* (load|config)_format model_loader_extra_config ignore_patterns
     pt_load_map_location use_tqdm_on_load release_weight_page_cache
-    dtype seed max_model_len generation_config additional_config
+    dtype seed max_logprobs max_model_len generation_config additional_config
     .*quantization.* compilation_config optimization_level .*cudagraph_capture.* performance_mode attention_.*
     enforce_eager ir_op_priority kernel_config (moe|linear)_backend enable_flashinfer_autotune
     (tensor|data)_parallel_.* .*distributed_.* master_(addr|port) nnodes node_rank numa_bind.* device_ids
@@ -103,7 +103,7 @@ def test_every_flag_of_vllms_is_classed():
         "--cpu-offload-gb 1",
         "--enable-return-routed-experts",
         "--logits-processors a:B",
-        "--max-logprobs 5",
+        "--logprobs-mode processed_logprobs",
         '--structured-outputs-config {"backend":"xgrammar"}',
         "--reasoning-parser qwen3",
         "--skip-tokenizer-init",
@@ -227,7 +227,7 @@ print("widths", *(report(output).settings[name] for name in ("initial_width", "f
 @pytest.mark.parametrize(
     ("mistake", "expected"),
     [
-        ({"logprobs": 0}, "logprobs"),
+        ({"logprobs": 21}, "logprobs"),
         ({"prompt_logprobs": 1}, "prompt_logprobs"),
         ({"presence_penalty": 0.5}, "presence_penalty"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),

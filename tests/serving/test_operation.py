@@ -149,7 +149,7 @@ def test_metrics_agree_with_the_replies(server):
         server.ask(CHAT, max_tokens=5, vllm_xargs=PLAIN),
         server.ask(COMPLETIONS, prompt=["1 2", "3 4 5"], max_tokens=9),
     ]
-    server.refusal(CHAT, logprobs=True)
+    server.refusal(CHAT, presence_penalty=1)
     after = server.wait_until_idle()
 
     reports = [choice["prism"] for reply in replies for choice in reply["choices"]]

@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.serving.servers import CHAT, PLAIN, serve, text_of, user
+from vllm_prism import DEMO_MODEL, verify
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +57,36 @@ def test_best_of_eight_on_gsm8k(shared, smol_server):
         assert len({candidate["score"] for candidate in found["candidates"]}) == found["distinct"]
         # It is about the question: it takes up some of its longer words.
         assert {word for word in question.split() if len(word) > 4} & set(text_of(choice).split())
+
+
+def test_logprobs_equal_transformers_own_streamed_or_not(smol, smol_server):
+    fields = {"messages": user("Name a colour."), "max_tokens": 12, "seed": 0, "vllm_xargs": PLAIN}
+    fields |= {
+        "logprobs": True,
+        "top_logprobs": 3,
+        "return_tokens_as_token_ids": True,
+        "return_token_ids": True,
+    }
+    reply = smol_server.ask(CHAT, **fields)
+    (choice,), prompt = reply["choices"], reply["prompt_token_ids"]
+    model = AutoModelForCausalLM.from_pretrained(smol, dtype="float32")
+    logits = model(torch.tensor([prompt + choice["token_ids"]])).logits[0, len(prompt) - 1 : -1]
+    entries = choice["logprobs"]["content"]
+    for token, entry, expected in zip(
+        choice["token_ids"], entries, logits.detach().log_softmax(1), strict=True
+    ):
+        assert entry["token"] == f"token_id:{token}" and len(entry["top_logprobs"]) == 3
+        for own in (entry, *entry["top_logprobs"]):
+            assert own["logprob"] == pytest.approx(expected[int(own["token"][9:])].item(), abs=1e-3)
+    chunks = [event["choices"][0].get("logprobs") for event in smol_server.stream(CHAT, **fields)]
+    streamed = [entry["logprob"] for chunk in filter(None, chunks) for entry in chunk["content"]]
+    assert streamed == pytest.approx([entry["logprob"] for entry in entries], abs=1e-3)
+
+
+def test_as_a_judge_it_scores_as_it_does_inside_an_engine(engine, smol, smol_server):
+    small = {"max_model_len": 256, "max_num_batched_tokens": 256}
+    inside = engine(DEMO_MODEL, prism_verifier_model=str(smol), **small)
+    remote = engine.__wrapped__(DEMO_MODEL, prism_verifier_url=smol_server.url, **small)
+    answers = ["Paris.", "It is Rome.", "I don't know."]
+    scores = [verify(llm, "What is the capital of France?", answers) for llm in (inside, remote)]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-3) and len(set(scores[0])) == 3

@@ -47,11 +47,8 @@ REFUSED_FIELDS = {
     "repetition_penalty": 1.1,
     "length_penalty": 2.0,
     "logit_bias": {"5": 1.0},
-    "logprobs": 1,
-    "top_logprobs": 2,
     "prompt_logprobs": 0,
     "logprob_token_ids": [5],
-    "return_tokens_as_token_ids": True,
     "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "object"}}},
     "structured_outputs": {"choice": ["a", "b"]},
     "guided_decoding_backend": "xgrammar",
@@ -69,7 +66,6 @@ REFUSED_FIELDS = {
     "reasoning_effort": "high",
     "thinking_token_budget": 8,
     "watermarking": True,
-    "suffix": "end",
     "prompt_embeds": "AAAA",
     "media_io_kwargs": {"image": {"size": 1}},
     "mm_processor_kwargs": {"size": 1},
@@ -190,7 +186,7 @@ def test_a_misplaced_or_impossible_setting_is_refused(server, route, stream, fie
         (COMPLETIONS, {"session_id": "\ud800"}, "session_id: "),
         (CHAT, {"vllm_xargs": REPEATED_QUESTION}, "question: "),
         (COMPLETIONS, {"max_completion_tokens": 8}, "max_completion_tokens: "),
-        (COMPLETIONS, {"echo": True, "max_tokens": 0, "logprobs": 0}, "logprobs: "),
+        (COMPLETIONS, {"echo": True, "max_tokens": 0, "logprobs": 0}, "echo: "),
         (COMPLETIONS, {"prompt": [10**6], "stream": True}, "out of vocabulary"),
         (MESSAGES, {"tools": [{"name": "add", "input_schema": {"type": "object"}}]}, "tools: "),
         (MESSAGES, {"min_tokens": 2}, "min_tokens: "),
@@ -212,7 +208,10 @@ def test_invocations_refuses_what_the_route_behind_it_would(server):
         "questions": {"right": {"type": "noul", "instructions": "Is it right?"}},
     }
     assert server.post("/invocations", decision).status_code == 400
-    assert server.post("/invocations", body_for(CHAT, logprobs=True)).json()["error"]["param"] == "logprobs"
+    assert (
+        server.post("/invocations", body_for(CHAT, presence_penalty=1)).json()["error"]["param"]
+        == "presence_penalty"
+    )
 
 
 @pytest.mark.parametrize("xargs", [PLAIN, {"prism_initial_width": 2}], ids=["plain", "search"])

@@ -56,18 +56,9 @@ def test_a_function_that_knows_the_answer_wins_whenever_any_hypothesis_is_right(
             if report(own).answer == p["answer"]
         }
 
-    for settings in ({}, {"preset": "paper", "vote": "weighted"}, {"preset": "paper"}):
-        calls.write_text("")
-        found = right(**settings)
-        logged = [json.loads(line) for line in calls.read_text().splitlines()]
-        could = {question for question, _, has_right in logged if has_right}
-        print(
-            settings,
-            len(found),
-            len(could),
-            len(right(verifier="self", **settings)),
-            {f for _, f, _ in logged},
-        )
+    found, logged = right(), [json.loads(line) for line in calls.read_text().splitlines()]
+    assert found == {question for question, _, has_right in logged if has_right} > right(verifier="self")
+    assert {is_final for _, is_final, _ in logged} == {False, True}
 
 
 @pytest.mark.parametrize(

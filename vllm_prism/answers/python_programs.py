@@ -3,7 +3,6 @@
 import ast
 import re
 import sys
-import threading
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,8 +17,6 @@ DEFINITION = re.compile(
     re.MULTILINE,
 )
 
-# CPython 3.11 keeps one recursion counter for all threads that build syntax trees.
-_PARSER_LOCK = threading.Lock()
 warnings.filterwarnings("ignore", module="<candidate>")
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -158,8 +155,7 @@ def _parse_in_chunks(source: str) -> list[_Statement] | None:
 
 def _parse(source: str) -> list[_Statement] | None:
     try:
-        with _PARSER_LOCK:
-            tree = ast.parse(source, "<candidate>")
+        tree = ast.parse(source, "<candidate>")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     lines = re.split(r"\r\n|\r|\n", source)

@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,10 +16,8 @@ from vllm_prism.batch.readers import ROWS_PER_TABLE, Source
 _JSON_TEXT = pa.json_()
 _MISFITS = (pa.ArrowException, OverflowError, UnicodeError, RecursionError, OSError)
 
-_Item = TypeVar("_Item")
 
-
-def batched(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+def batched[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     return iter(lambda: list(itertools.islice(iterator, size)), [])
 

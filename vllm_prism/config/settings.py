@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -17,6 +17,7 @@ from pydantic import (
 
 from vllm_prism.answers.pattern import MAX_PATTERN_LENGTH, compile_pattern
 from vllm_prism.config.function import VerifierFunction
+from vllm_prism.config.template import parse_template
 from vllm_prism.config.verifier_prompts import DEFAULT_PROMPTS
 
 MAX_WIDTH = 256
@@ -165,6 +166,10 @@ class Settings(_Options):
     taken again. 0 turns that off."""
     refresh_after: Count = 3
     """After this many steps in a row below `refresh_below`, the next goes straight to a refresh."""
+    template: Annotated[str, Field(max_length=MAX_QUESTION_CHARACTERS)] | None = None
+    """The reply itself, with holes to fill: `<|mask|>` is one token, and `<|mask:8|>` eight."""
+    details: bool = False
+    """Report each candidate's `token_ids`, their `logprobs`, and the `steps` that committed them."""
     trace: bool = False
     """Add each step's widths, entropies, commits, scores and forks to the report."""
 
@@ -197,6 +202,13 @@ class Settings(_Options):
             compile_pattern(pattern)
         return pattern
 
+    @field_validator("template")
+    @classmethod
+    def _template_has_holes(cls, template: str | None) -> str | None:
+        if template is not None:
+            parse_template(template)
+        return template
+
     @field_validator("verifier_prompt")
     @classmethod
     def _template_shows_the_answer(cls, template: str) -> str:
@@ -220,6 +232,8 @@ class OperatorOptions(_Options):
     """The seconds that one call of `verifier_fn`, or one request to `verifier_url`, may take."""
     verifier_concurrency: Annotated[int, Field(ge=1, le=1024)] = 32
     """The most such calls or requests at once. Each call of the function has a process to itself."""
+    adapter: str | None = None
+    """A PEFT LoRA, by hub name or path, which is merged into the weights as they load."""
     max_width: Annotated[int, Field(ge=1)] = 1024
     """The most trajectories that one request may start: its prompts times `n` times `initial_width`."""
 
@@ -245,10 +259,7 @@ class OperatorOptions(_Options):
         return url.rstrip("/").removesuffix("/chat/completions") + ("" if parts.path.strip("/") else "/v1")
 
 
-_Model = TypeVar("_Model", bound=BaseModel)
-
-
-def checked(model: type[_Model], stated: Mapping[str, Any]) -> _Model:
+def checked[Model: BaseModel](model: type[Model], stated: Mapping[str, Any]) -> Model:
     """Build `model` from stated values; None counts as unstated.
 
     Raises:

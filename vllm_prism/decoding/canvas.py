@@ -1,9 +1,13 @@
 """Where a search's blocks lie, and which positions each cache mode recomputes."""
 
 from array import array
+from collections.abc import Sequence
 
 from vllm_prism.config.conventions import Conventions
 from vllm_prism.config.settings import Settings
+
+# In a layout, a position that is to be filled.
+HOLE = -1
 
 
 class Canvas:
@@ -12,9 +16,16 @@ class Canvas:
     A *block* is what is being filled. Under block-causal attention it lies inside one *attention block*.
     If logits are shifted too, an attention block's first position is a block of its own, since it is
     predicted from the finished attention block before it.
+
+    Args:
+        layout: For a template or a suffix, all that follows the prompt: fixed tokens, and `HOLE`s.
     """
 
-    def __init__(self, prompt_length: int, settings: Settings, family: Conventions) -> None:
+    def __init__(
+        self, prompt_length: int, settings: Settings, family: Conventions, layout: Sequence[int] = ()
+    ) -> None:
+        self.layout = layout
+        self.first_hole = prompt_length + (layout.index(HOLE) if layout else 0)
         self.answer_start = prompt_length
         self.answer_end = prompt_length + settings.max_tokens
         self.block_length = settings.block_length
@@ -22,7 +33,7 @@ class Canvas:
         self.block_causal = family.block_causal
         self.attention_block = family.attention_block(settings.block_length)
         self._mode = settings.cache
-        self.length = self.attention_end(self.answer_end)
+        self.length = self.attention_end(max(self.answer_end, prompt_length + len(layout)))
         self._horizon = self.length if settings.horizon == -1 else settings.horizon
         self._positions = array("i", range(self.length))
 
@@ -37,6 +48,18 @@ class Canvas:
         # then line up with pages, and a prompt of any length needs no padding to be shared.
         self.first_slot_position = 0 if self.block_causal else prompt_length - self.shift
 
+    def holes(self, offsets: Sequence[int]) -> Sequence[int]:
+        """Those of these positions in the answer that are not fixed."""
+        if not (layout := self.layout):
+            return offsets
+        return [offset for offset in offsets if offset >= len(layout) or layout[offset] == HOLE]
+
+    def after_holes(self, count: int) -> int:
+        """The position that follows the first `count` holes, or all if there are fewer."""
+        if not self.layout:
+            return self.answer_start + count
+        return self.answer_start + self.holes(range(len(self.layout)))[:count][-1] + 1
+
     def attention_start(self, position: int) -> int:
         """The start of the attention block that holds `position`; `position` itself if there are none."""
         return position - position % self.attention_block if self.block_causal else position
@@ -49,7 +72,7 @@ class Canvas:
         """The start and end of the block that holds `position`."""
         if not self.block_causal:
             start = position - (position - self.answer_start) % self.block_length
-            return start, min(start + self.block_length, self.length)
+            return start, min(start + self.block_length, self.answer_end)
         origin = self.attention_start(position)
         if position < origin + self.shift:
             return origin, origin + self.shift
@@ -65,7 +88,7 @@ class Canvas:
     @property
     def first_length(self) -> int:
         """How many positions the first step attends to."""
-        return self.attended(self.block_at(self.answer_start))
+        return self.attended(self.block_at(self.first_hole))
 
     def predicted(self, block: tuple[int, int]) -> int:
         """The end of the positions that a refresh in `block` predicts."""

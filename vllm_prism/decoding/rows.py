@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 from vllm_prism.decoding.kv_cache import KVCache
 
@@ -45,6 +45,14 @@ class Row:
         return cls(array("i", tokens), positions, len(tokens), array("i", [read]), external=external)
 
 
+class Ranking(NamedTuple):
+    """The likeliest tokens at a position, and the rank of the one that was sampled there, from 1."""
+
+    tokens: Sequence[float]
+    logprobs: Sequence[float]
+    rank: float
+
+
 class Prediction(NamedTuple):
     """A row's result, with an entry for each read. Probabilities are before temperature and filters.
 
@@ -52,6 +60,8 @@ class Prediction(NamedTuple):
         margins: The top probability less the runner-up's, if the commit rule needs them.
         yes_probabilities: Of Yes against No, in a verifier's row.
         sampled_tokens: These have an entry for each seed of each sampled read.
+        ranks: Of those tokens, if the request wants log-probabilities.
+        likeliest: With `ranks`, each sampled read's likeliest tokens, and their log-probabilities.
     """
 
     top_tokens: Sequence[float] = ()
@@ -62,6 +72,8 @@ class Prediction(NamedTuple):
     sampled_tokens: Sequence[float] = ()
     sampled_probabilities: Sequence[float] = ()
     num_seeds: int = 1
+    ranks: Sequence[float] = ()
+    likeliest: Sequence[tuple[Sequence[float], Sequence[float]]] = ()
 
     @property
     def num_sampled(self) -> int:
@@ -72,19 +84,23 @@ class Prediction(NamedTuple):
         own = slice(seed_index, None, self.num_seeds)
         return self.sampled_tokens[own], self.sampled_probabilities[own]
 
+    def ranking(self, read: int, seed_index: int) -> Ranking:
+        return Ranking(*self.likeliest[read], self.ranks[read * self.num_seeds + seed_index])
+
     def greedy_for(self, seed_index: int) -> "Prediction":
         """With the likeliest tokens in place of one seed's samples."""
         own, num_sampled = slice(seed_index, None, self.num_seeds), self.num_sampled
         tokens, probabilities = list(self.sampled_tokens), list(self.sampled_probabilities)
         tokens[own], probabilities[own] = self.top_tokens[:num_sampled], self.top_probabilities[:num_sampled]
-        return self._replace(sampled_tokens=tokens, sampled_probabilities=probabilities)
+        if ranks := list(self.ranks):
+            ranks[own] = [1] * num_sampled
+        return self._replace(sampled_tokens=tokens, sampled_probabilities=probabilities, ranks=ranks)
 
 
 # Work that would hold up the engine's step. It is called on another thread.
-Deferred: TypeAlias = Callable[[], Any]
+type Deferred = Callable[[], Any]
 
-_Result = TypeVar("_Result")
 
 # A computation in rounds. Each yields rows and is sent their predictions, or yields work that ends later
 # and is sent its result.
-Rounds: TypeAlias = Generator[list[Row] | Deferred | Future[Any], Any, _Result]
+type Rounds[Result] = Generator[list[Row] | Deferred | Future[Any], Any, Result]

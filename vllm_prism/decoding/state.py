@@ -4,9 +4,9 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 
-from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.decoding.canvas import HOLE, Canvas
 from vllm_prism.decoding.kv_cache import KVCache
-from vllm_prism.decoding.rows import Prediction
+from vllm_prism.decoding.rows import Prediction, Ranking
 from vllm_prism.decoding.stopping import End, StopChecker
 
 
@@ -26,6 +26,8 @@ class DecodeState:
         last_reads: The masks that its last step predicted.
         last_prediction: What it predicted for them.
         num_steps: How many steps it has taken, which keys its next samples.
+        commit_steps: By position in the answer, the step that committed it.
+        rankings: By the same, how that step ranked the tokens, if the request wants log-probabilities.
         end: How it ended; None while it is unfinished.
     """
 
@@ -36,7 +38,7 @@ class DecodeState:
     last_prediction: Prediction
 
     def __init__(self, prompt: Sequence[int], canvas: Canvas, mask_id: int) -> None:
-        self.tokens = array("i", prompt)
+        self.tokens = array("i", [*prompt, *(mask_id if own == HOLE else own for own in canvas.layout)])
         self.changed: list[int] = []
         self.cache: KVCache | None = None
         self.num_reusable = 0
@@ -45,12 +47,15 @@ class DecodeState:
         self.num_steps = 0
         self.end: End | None = None
         # By position in the answer, as of the step that committed it.
-        self.probabilities, self.top_probabilities, self.entropies = array("f"), array("f"), array("f")
+        certain = array("f", [1]) * len(canvas.layout)
+        self.probabilities, self.top_probabilities, self.entropies = certain, certain[:], certain[:]
+        self.commit_steps = array("i", [0]) * len(canvas.layout)
+        self.rankings: dict[int, Ranking] = {}
         self._last_block: tuple[int, int] | None = None
         self._steps_in_last_block = 0
         self._canvas = canvas
         self._mask_id = mask_id
-        self._enter_block(canvas.answer_start)
+        self._enter_block(canvas.first_hole)
 
     def copy(self) -> "DecodeState":
         # Several times as quick as `copy.copy`, and it runs for each trajectory of a shared row.
@@ -58,6 +63,7 @@ class DecodeState:
         vars(twin).update(vars(self))
         twin.tokens, twin.probabilities = self.tokens[:], self.probabilities[:]
         twin.top_probabilities, twin.entropies = self.top_probabilities[:], self.entropies[:]
+        twin.commit_steps, twin.rankings = self.commit_steps[:], {**self.rankings}
         return twin
 
     @property
@@ -90,6 +96,9 @@ class DecodeState:
             self.probabilities[offset] = probabilities[index]
             self.top_probabilities[offset] = prediction.top_probabilities[index]
             self.entropies[offset] = prediction.entropies[index]
+            self.commit_steps[offset] = self.num_steps
+            if prediction.ranks:
+                self.rankings[offset] = prediction.ranking(index, seed_index)
         # Copies of this state share the array.
         self.masked = self.masked[:]
         for index in reversed(chosen):
@@ -106,10 +115,10 @@ class DecodeState:
         else:
             self.masked = self._masks(self.first_mask, self.block[1])
 
-    def committed(self) -> list[int]:
-        """The answer's unmasked positions, counted from its start."""
+    def committed(self) -> Sequence[int]:
+        """The positions that it has filled, counted from the answer's start."""
         answer = self.tokens[self._canvas.answer_start :]
-        return [offset for offset, token in enumerate(answer) if token != self._mask_id]
+        return self._canvas.holes([offset for offset, token in enumerate(answer) if token != self._mask_id])
 
     def guess(self) -> array:
         """The answer as far as its last step saw, with that step's likeliest token at each mask."""
@@ -120,13 +129,17 @@ class DecodeState:
         return tokens[canvas.answer_start : canvas.predicted(canvas.block_at(self.last_reads[0]))]
 
     def confidence(self, length: int) -> float:
-        """The geometric mean probability of the first `length` tokens of its guess."""
+        """The geometric mean probability of its guess's first `length` tokens, fixed ones aside."""
         probabilities = self.probabilities[:]
         if not self.end:
             for position, top in zip(self.last_reads, self.last_prediction.top_probabilities, strict=True):
                 if self.tokens[position] == self._mask_id:
                     probabilities[position - self._canvas.answer_start] = top
-        return math.exp(_log_product(probabilities[:length]) / length)
+        return math.exp(_log_product(probabilities[:length]) / len(self._canvas.holes(range(length))))
+
+    def logprobs(self, start: int = 0) -> list[float]:
+        """Of each settled token from `start` on, as of the step that committed it. A fixed one's is 0."""
+        return [_log_product([own]) for own in self.probabilities[start : len(self.settled)]]
 
     def log_probability(self) -> float:
         """Of all the tokens that it has committed."""
@@ -136,7 +149,7 @@ class DecodeState:
         """Call once the first mask has been filled. The answer may end in the text that this settles."""
         tokens, start = self.tokens, self._canvas.answer_start
         position = self.masked[0] if self.masked else self.block[1]
-        # After a remask, later blocks may be filled already.
+        # What follows may be filled already: by a template, or before a remask.
         while position < len(tokens) and tokens[position] != self._mask_id:
             position += 1
         self.end = stops.find(tokens[start:position], checked=self.first_mask - start)
@@ -151,6 +164,7 @@ class DecodeState:
         self.tokens += array("i", [self._mask_id]) * num_new
         for by_position in (self.probabilities, self.top_probabilities, self.entropies):
             by_position += array("f", [0]) * num_new
+        self.commit_steps += array("i", [0]) * num_new
         self.masked = self._masks(first_mask, self.block[1])
 
     def _masks(self, start: int, end: int) -> array:

@@ -26,7 +26,7 @@ class End(NamedTuple):
     """An answer's length in tokens, with the one that ended it."""
 
     length: int
-    cause: Literal["token", "string", "box", "length"]
+    cause: Literal["token", "string", "box", "filled", "length"]
 
     @property
     def finish_reason(self) -> str:
@@ -34,17 +34,30 @@ class End(NamedTuple):
 
 
 class StopChecker:
-    """The rules by which the answers of one search end."""
+    """The rules by which the answers of one search end.
 
-    def __init__(self, vocabulary: Vocabulary, settings: Settings, stops: StopParams, prefill: str) -> None:
+    Args:
+        is_infill: The answer is a template, or has a suffix, so at `max_tokens` it is whole.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        settings: Settings,
+        stops: StopParams,
+        prefill: str,
+        is_infill: bool = False,
+    ) -> None:
+        self._at_the_limit = End(settings.max_tokens, "filled" if is_infill else "length")
         self._vocabulary = vocabulary
         self._stops = stops
         self._prefill = prefill
         self._max_tokens = settings.max_tokens
         self._end_ids = set(stops.stop_token_ids)
-        if not stops.ignore_eos:
+        # In a template's hole, an end token is padding.
+        if not stops.ignore_eos and settings.template is None:
             self._end_ids.update(vocabulary.end_ids)
-        is_boxed = settings.task == "math" and settings.answer_pattern is None
+        is_boxed = settings.task == "math" and settings.answer_pattern is None and not is_infill
         self._ends_at_box = is_boxed and not stops.ignore_eos and not has_boxed_answer(prefill)
         # Decoding is slow, so it waits for a token that could complete a stop string or a box.
         self._last_characters = {string[-1] for string in stops.stop}
@@ -57,7 +70,7 @@ class StopChecker:
 
     def find(self, answer: array, checked: int = 0) -> End | None:
         """The end of an answer with no masks, whose first `checked` tokens are known not to end it."""
-        end = End(self._max_tokens, "length") if len(answer) >= self._max_tokens else None
+        end = self._at_the_limit if len(answer) >= self._max_tokens else None
         new = answer[checked : self._max_tokens]
         if not self._end_ids.isdisjoint(new):
             new = new[: next(index for index, token in enumerate(new) if token in self._end_ids)]
@@ -91,9 +104,6 @@ class StopChecker:
         if self._cause(answer[:-1]):
             length = bisect_left(range(length), True, lo=checked, key=lambda n: bool(self._cause(answer[:n])))
             cause = self._cause(answer[:length]) or cause
-        # A box that closes on the last token leaves no room for an end token.
-        if cause == "box" and length == self._max_tokens:
-            return End(length, "length")
         return End(length, cause)
 
     def _cause(self, answer: array) -> Literal["string", "box"] | None:

@@ -1,21 +1,19 @@
 """What an engine's operator and checkpoint settled before any request came."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 from transformers import AutoConfig
 from vllm.config import ModelConfig, VllmConfig
 from vllm.tokenizers import cached_get_tokenizer, cached_tokenizer_from_config
 
 from vllm_prism.config.conventions import Conventions
+from vllm_prism.config.engine_options import CONFIG_KEY, operator_options, settings_in
 from vllm_prism.config.inheritance import Level, resolve
 from vllm_prism.config.settings import (
     NEEDS_A_VERIFIER,
     SAMPLING_FIELDS,
     OperatorOptions,
     SettingError,
-    checked,
     checked_level,
 )
 from vllm_prism.decoding.chat_markup import learn_exchange
@@ -27,16 +25,9 @@ from vllm_prism.verifiers.judges.function import FunctionJudge
 from vllm_prism.verifiers.judges.remote import RemoteJudge
 from vllm_prism.verifiers.reward import RewardModelInfo
 
-# The key of `additional_config`, and of a generation config, that holds our settings.
-CONFIG_KEY = "prism"
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # A large one takes a second to build, and the front end, the scheduler and the runner may share a process.
 _vocabulary = functools.lru_cache(maxsize=8)(Vocabulary)
-
-
-def operator_options(vllm_config: VllmConfig) -> OperatorOptions:
-    flags = _settings_in(vllm_config.additional_config)
-    return checked(OperatorOptions, {name: flags.get(name) for name in OperatorOptions.model_fields})
 
 
 def read_levels(vllm_config: VllmConfig) -> list[Level]:
@@ -54,10 +45,10 @@ def read_levels(vllm_config: VllmConfig) -> list[Level]:
     overrides["max_tokens"] = overrides.pop("max_new_tokens", None)
     for name in overrides.keys() - {*SAMPLING_FIELDS, CONFIG_KEY}:
         raise SettingError(name, "vllm-prism can't honour this in override_generation_config")
-    flags = {name: overrides.get(name) for name in SAMPLING_FIELDS} | _settings_in(overrides)
+    flags = {name: overrides.get(name) for name in SAMPLING_FIELDS} | settings_in(overrides)
     if options.has_verifier:
         flags.setdefault("verifier", "external")
-    flags |= _settings_in(vllm_config.additional_config)
+    flags |= settings_in(vllm_config.additional_config)
     server = checked_level(
         {name: value for name, value in flags.items() if name not in OperatorOptions.model_fields}
     )
@@ -65,7 +56,7 @@ def read_levels(vllm_config: VllmConfig) -> list[Level]:
     generation_config = {}
     if model_config.generation_config != "vllm":
         generation_config = model_config.try_get_generation_config()
-    levels: list[Level] = [server, checked_level(_settings_in(generation_config))]
+    levels: list[Level] = [server, checked_level(settings_in(generation_config))]
     settings, _ = resolve({"sampler": "prism"}, levels, model_config.hf_config.conventions)
     if settings.verifier == "external" and not options.has_verifier:
         raise SettingError("verifier", NEEDS_A_VERIFIER)
@@ -117,10 +108,3 @@ def _describe_verifier(name: str, model_config: ModelConfig) -> ModelInfo | Rewa
     if not vocabulary.has_yes_and_no:
         raise SettingError("verifier_model", f"{name} has no single token for Yes or for No")
     return ModelInfo(vocabulary, Conventions(), limit)
-
-
-def _settings_in(config: Any) -> dict[str, Any]:
-    settings = config.get(CONFIG_KEY, {}) if isinstance(config, Mapping) else {}
-    if not isinstance(settings, Mapping):
-        raise SettingError(CONFIG_KEY, "must be an object of settings by name")
-    return dict(settings)

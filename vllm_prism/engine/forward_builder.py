@@ -4,7 +4,7 @@ import math
 import struct
 from array import array
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,17 +15,18 @@ from vllm_prism.decoding.rows import Prediction, Row
 from vllm_prism.decoding.seeds import token_uniforms
 from vllm_prism.engine.attention.pages import PAGE_SIZE, Layout, pages_for
 from vllm_prism.engine.messages import Forward, PrismRunnerOutput
-from vllm_prism.engine.sample.output import SamplerOutput
+from vllm_prism.engine.sample.output import NUM_STATISTICS, SamplerOutput
 from vllm_prism.engine.sample.sampler import SamplingMetadata
 
 # Bounds the page tables and page copies of a forward whose rows are very short.
 MAX_ROWS = 512
 
-_Owner = TypeVar("_Owner")
-
 
 class RowOptions(NamedTuple):
-    """What all rows of one search have in common. `attention_block` is 0 for bidirectional attention."""
+    """What all rows of one search have in common.
+
+    `attention_block` is 0 for bidirectional attention, and `num_logprobs` is -1 if none are wanted.
+    """
 
     temperature: float = 1.0
     top_k: float = 0
@@ -34,12 +35,14 @@ class RowOptions(NamedTuple):
     wants_margin: bool = False
     first_slot_position: int = 0
     attention_block: int = 0
+    num_logprobs: int = -1
 
     @classmethod
-    def of(cls, settings: Settings, canvas: Canvas) -> "RowOptions":
+    def of(cls, settings: Settings, canvas: Canvas, logprobs: int | None) -> "RowOptions":
         sampling = settings.temperature, settings.top_k, settings.top_p, settings.min_p
         wants_margin = COMMIT_RULES[settings.commit_by].uses_margins
-        return cls(*sampling, wants_margin, canvas.first_slot_position, canvas.attention_block)
+        num_logprobs = -1 if logprobs is None else logprobs
+        return cls(*sampling, wants_margin, canvas.first_slot_position, canvas.attention_block, num_logprobs)
 
 
 class _Columns(NamedTuple):
@@ -60,7 +63,7 @@ class _Columns(NamedTuple):
 _COLUMNS = struct.Struct(f"{len(_Columns._fields)}q")
 
 
-class ForwardBuilder(Generic[_Owner]):
+class ForwardBuilder[Owner]:
     """Lays rows end to end as they come. Each has an owner, which comes back with its prediction.
 
     Attributes:
@@ -69,8 +72,8 @@ class ForwardBuilder(Generic[_Owner]):
 
     def __init__(self, token_budget: int) -> None:
         self._room = token_budget
-        self._owners: list[_Owner] = []
-        self._external: list[tuple[Row, _Owner]] = []
+        self._owners: list[Owner] = []
+        self._external: list[tuple[Row, Owner]] = []
         self._options: list[RowOptions] = []
         self._packed_columns = bytearray()
         self._tokens, self._positions, self._reads, self._pages = (array("i") for _ in range(4))
@@ -90,7 +93,7 @@ class ForwardBuilder(Generic[_Owner]):
         self._room -= cost
         return True
 
-    def add(self, row: Row, pages: array | None, options: RowOptions, owner: _Owner) -> None:
+    def add(self, row: Row, pages: array | None, options: RowOptions, owner: Owner) -> None:
         """Add a reserved row. One with no `pages` of its own gets scratch pages."""
         if row.external:
             self._external.append((row, owner))
@@ -120,10 +123,20 @@ class ForwardBuilder(Generic[_Owner]):
         by_row = np.frombuffer(self._packed_columns, np.int64).reshape(len(self._owners), -1)
         self._columns = _Columns(*by_row.T.copy())
         options = np.array(self._options, np.float32).T.take(self._columns.options_index, axis=1)
-        params, (_, first_slot_position, attention_block) = options[:4], options[4:].astype(np.int64)
+        params, (_, first_slot_position, attention_block, num_logprobs) = (
+            options[:4],
+            options[4:].astype(np.int64),
+        )
         tokens, positions = np.array(self._tokens, np.int64), np.array(self._positions, np.int64)
         layout = self._layout(positions, first_slot_position, attention_block)
-        return Forward(tokens, positions, layout, self._sampling(params, positions[layout.reads]))
+        self._metadata = sampling = self._sampling(params, positions[layout.reads])
+        if (most := max(num_logprobs.tolist())) >= 0:
+            self._is_ranked = (num_logprobs >= 0) & (self._columns.num_sampled > 0)
+            (reads,) = (
+                self._is_ranked.repeat(self._columns.num_reads) & (np.diff(sampling.starts) > 0)
+            ).nonzero()
+            sampling.ranked_reads, sampling.num_logprobs = reads, most
+        return Forward(tokens, positions, layout, sampling)
 
     def _layout(
         self, positions: np.ndarray, first_slot_position: np.ndarray, attention_block: np.ndarray
@@ -178,7 +191,7 @@ class ForwardBuilder(Generic[_Owner]):
             wants_verdict=not num_samples.all(),
         )
 
-    def unpack(self, output: PrismRunnerOutput) -> Iterator[tuple[_Owner, Prediction | None]]:
+    def unpack(self, output: PrismRunnerOutput) -> Iterator[tuple[Owner, Prediction | None]]:
         """Each row's owner and prediction; None if the model's output for it was not finite.
 
         The external verifier's rows come first. Otherwise the order is that in which they were added.
@@ -187,7 +200,9 @@ class ForwardBuilder(Generic[_Owner]):
             yield owner, Prediction(yes_probabilities=[score]) if math.isfinite(score) else None
         if output.results is None:
             return
-        results = SamplerOutput.of(array("f", output.results.tobytes()), len(self._reads))
+        size = NUM_STATISTICS * len(self._reads) + 2 * self._metadata.uniforms.shape[1]
+        results = SamplerOutput.of(array("f", output.results[:size].tobytes()), len(self._reads))
+        rankings = self._rankings(output.results[size:]) if size < len(output.results) else None
         # A logit that is NaN or infinite makes its position's entropy NaN.
         all_finite = math.isfinite(sum(results.entropies))
         rows, reads, samples = self._columns, slice(0), slice(0)
@@ -204,8 +219,18 @@ class ForwardBuilder(Generic[_Owner]):
                 results.sampled_tokens[samples],
                 results.sampled_probabilities[samples],
                 num_seeds,
+                *(next(rankings) if rankings else ()),
             )
             yield owner, prediction if all_finite or math.isfinite(sum(prediction.entropies)) else None
+
+    def _rankings(self, results: np.ndarray) -> Iterator[tuple[list[float], list[Any]]]:
+        """By row, the last two fields of its `Prediction`, from a `TokenRanker`'s results."""
+        rows, count = self._columns, self._metadata.num_logprobs
+        num_reads = rows.num_sampled * self._is_ranked
+        size = 2 * count * num_reads.sum()
+        likeliest = np.split(results[:size].reshape(num_reads.sum(), 2, count), num_reads.cumsum()[:-1])
+        ranks = np.split(results[size:], (num_reads * rows.num_seeds).cumsum()[:-1])
+        return ((own.tolist(), best.tolist()) for own, best in zip(ranks, likeliest, strict=True))
 
 
 def _starts(counts: np.ndarray) -> np.ndarray:

@@ -6,13 +6,15 @@ from pathlib import Path
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-MERGE_ADVICE = "vllm-prism does not apply adapters: merge it with PEFT's merge_and_unload(), and save that."
 
 
 def refuse_adapter(model: str, revision: str | None) -> None:
     for name in _ADAPTER_FILES:
         if file_or_path_exists(model, name, revision):
-            raise ValueError(f"{model} holds a LoRA or other adapter ({name}). {MERGE_ADVICE}")
+            raise ValueError(
+                f"{model} holds a LoRA or other adapter ({name}). "
+                "Name its base model as the model, and the adapter with --prism-adapter."
+            )
 
 
 def check_files(model: str, revision: str | None) -> None:

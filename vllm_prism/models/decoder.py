@@ -4,7 +4,6 @@ Modules have Llama's names. Their `prefix` is the checkpoint's name for them, wh
 checkpoint's lists and patterns of layers are matched against.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,9 +16,11 @@ from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLine
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
+from vllm_prism.config.engine_options import operator_options
+from vllm_prism.models.adapter import Adapter, Weights
 from vllm_prism.models.attention_op import attend
 from vllm_prism.models.feed_forward import feed_forward
-from vllm_prism.models.loading import load_checkpoint, teach_names
+from vllm_prism.models.loading import check_update, load_checkpoint, teach_names
 from vllm_prism.models.rotary import Float32RotaryEmbedding
 
 
@@ -134,6 +135,8 @@ class DiffusionDecoder(nn.Module):
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
         self.quant_config = vllm_config.quant_config
+        self._adapter = operator_options(vllm_config).adapter
+        self._loaded_shapes: dict[str, torch.Size] = {}
         if self.quant_config is not None:
             teach_names(self.quant_config, config)
         self.model = Trunk(vllm_config=vllm_config)
@@ -158,5 +161,21 @@ class DiffusionDecoder(nn.Module):
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return self.logits_processor(self.lm_head, hidden_states)
 
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-        return load_checkpoint(self, self.config, weights)
+    def load_weights(self, weights: Weights) -> set[str]:
+        return load_checkpoint(self, self.config, self._noting(self._with_adapter(weights)))
+
+    def check_update(self, weights: Weights) -> None:
+        """Raise the ValueError that `load_weights` would, while the model is still whole."""
+        if self._loaded_shapes:
+            check_update(self.config, self._loaded_shapes, self._with_adapter(weights))
+
+    def _with_adapter(self, weights: Weights) -> Weights:
+        # It is read at each load, since training may have changed it.
+        return Adapter(self._adapter, self.config).merged(weights) if self._adapter else weights
+
+    def _noting(self, weights: Weights) -> Weights:
+        shapes = {}
+        for name, tensor in weights:
+            shapes[name] = tensor.shape
+            yield name, tensor
+        self._loaded_shapes = shapes

@@ -4,14 +4,14 @@ vLLM's own check takes a linear layer as loaded whether it was or not, and skips
 """
 
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
-from vllm_prism.models.checkpoint import MERGE_ADVICE
+from vllm_prism.models.adapter import MERGE_ADVICE, Weights
 
 _STACKED = WeightsMapper(
     orig_to_new_stacked={
@@ -30,6 +30,7 @@ _EXPERT_PARTS = {"w13": ("gate_proj", "up_proj"), "w2": ("down_proj",)}
 # What quantizers write and no layer reads: the order of GPTQ's columns, which vLLM has made sure is the
 # plain one, and the scales of a quantized KV cache, which ours is not.
 _UNREAD = ("inv_freq", ".g_idx", ".q_scale", ".k_scale", ".v_scale")
+_NETWORK = ("model.", "lm_head.")
 _NAMES_SHOWN = 5
 
 
@@ -56,7 +57,7 @@ def checkpoint_names(model: nn.Module, config: Any) -> dict[str, str]:
     }
 
 
-def load_checkpoint(model: nn.Module, config: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
+def load_checkpoint(model: nn.Module, config: Any, weights: Weights) -> set[str]:
     expected = checkpoint_names(model, config)
     missing = dict.fromkeys(expected)
     placeholders = {
@@ -97,6 +98,19 @@ def load_checkpoint(model: nn.Module, config: Any, weights: Iterable[tuple[str, 
     return loaded
 
 
+def check_update(config: Any, loaded: Mapping[str, torch.Size], weights: Weights) -> None:
+    """Refuse new weights before any is written, unless they can take the place of those `loaded`."""
+    missing = {name for name in loaded if name.startswith(_NETWORK) and not name.endswith(_UNREAD)}
+    for name, tensor in weights:
+        if name in missing and tensor.shape != loaded[name]:
+            raise ValueError(f"The new {name} has shape {list(tensor.shape)}, not {list(loaded[name])}.")
+        if name not in missing and not name.endswith(_UNREAD):
+            _refuse_if_part_of_network(name, config)
+        missing.discard(name)
+    if missing:
+        raise ValueError(f"The new weights lack {len(missing)} of the checkpoint's, such as {min(missing)}.")
+
+
 def _misfit(tensor: str, config: Any) -> ValueError:
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_key_value_heads")
     stated = ", ".join(f"{name} {getattr(config, name)}" for name in sizes)
@@ -124,7 +138,7 @@ def _refuse_if_part_of_network(name: str, config: Any) -> None:
     """vLLM reads every safetensors file in a folder, so tensors outside the network can turn up too."""
     if name.startswith("base_model.") or ".lora_" in name or ".base_layer." in name:
         raise ValueError(f"The checkpoint holds {name}, so it was saved with an adapter on. {MERGE_ADVICE}")
-    if name.startswith(("model.", "lm_head.")):
+    if name.startswith(_NETWORK):
         raise ValueError(f"The checkpoint holds {name}, which this {config.architecture} has no place for.")
 
 

@@ -30,7 +30,7 @@ def choose_parents(survivors: list[Trajectory], target: int, settings: Settings)
 def choose_remasked(child: Trajectory, settings: Settings) -> list[int]:
     """A few of its least confident tokens, by position in the answer."""
     state = child.state
-    pool = state.committed()
+    pool = list(state.committed())
     if settings.remask_by == "entropy":
         pool.sort(key=lambda offset: -state.entropies[offset])
     else:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+_DETAILS = ("token_ids", "logprobs", "steps")
+
 
 @dataclass
 class Candidate:
@@ -13,6 +15,9 @@ class Candidate:
         answer: What the vote read from `text`; None if it found nothing.
         score: The verifier's belief in it, from 0 to 1.
         finish_reason: "stop" or "length".
+        token_ids: With `details`, its tokens, up to the one that ended it.
+        logprobs: Each one's log-probability when it was committed, before temperature and filters.
+        steps: The trajectory's step that committed each, from 1; 0 for a template's fixed tokens.
     """
 
     id: int
@@ -20,6 +25,13 @@ class Candidate:
     answer: str | None
     score: float
     finish_reason: str
+    token_ids: list[int] | None = None
+    logprobs: list[float] | None = None
+    steps: list[int] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        is_detailed = self.token_ids is not None
+        return {name: value for name, value in vars(self).items() if is_detailed or name not in _DETAILS}
 
 
 @dataclass
@@ -59,7 +71,7 @@ class SearchReport:
     trace: list[dict[str, Any]] | None
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"candidates": [dict(vars(candidate)) for candidate in self.candidates]}
+        return vars(self) | {"candidates": [candidate.to_dict() for candidate in self.candidates]}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "SearchReport":

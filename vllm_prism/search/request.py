@@ -10,6 +10,7 @@ class SearchRequest(BaseModel, frozen=True):
     """`question` is the last user turn, and `prefill` the start that it gives the reply.
 
     All prompts and choices that were asked for together have one `call_id`, and one share of the engine.
+    `layout` is the canvas's.
     """
 
     call_id: str
@@ -18,3 +19,4 @@ class SearchRequest(BaseModel, frozen=True):
     question: str
     prefill: str
     verifier_prompt: Prompt | None
+    layout: list[int] = []

@@ -41,7 +41,7 @@ class BlockSchedule:
 
     def __init__(self, settings: Settings, canvas: Canvas) -> None:
         self._settings = settings
-        self._block_end = canvas.answer_start + settings.block_length
+        self._block_end = canvas.after_holes(settings.block_length)
 
     def plan(self, wave: list[Trajectory]) -> Step | None:
         settings = self._settings

@@ -28,10 +28,10 @@ from vllm_prism.verifiers.base import Hypothesis
 
 
 class Outcome(NamedTuple):
-    """The report, and the winner's tokens and end."""
+    """The report, and the winner's state and end."""
 
     report: SearchReport
-    tokens: list[int]
+    state: DecodeState
     end: End
 
 
@@ -43,17 +43,17 @@ class Search:
     ) -> None:
         self._request = request
         self._settings = settings = request.settings
-        self.canvas = Canvas(len(prompt), settings, model.conventions)
+        self.canvas = Canvas(len(prompt), settings, model.conventions, request.layout)
         self._schedule = schedule_for(settings, self.canvas)
         self._paused = Paused(settings.quorum)
-        self._stops = StopChecker(model.vocabulary, settings, stops, request.prefill)
+        self._stops = StopChecker(model.vocabulary, settings, stops, request.prefill, bool(request.layout))
         self._denoiser = Denoiser(settings, self.canvas, self._stops)
         self._run_ahead = RunAhead(self._denoiser, self.canvas, settings.initial_width)
         self._to_the_prune = Outlook(self._schedule.goes_on_unpruned, may_pause=settings.quorum > 0)
         self._to_the_end = self._to_the_prune._replace(may_go_on=lambda state: True)
         self._verifier = verifier_for(settings, model)(model, request.verifier_prompt)
         self._reader = Reader(settings.task, request.question, settings.answer_pattern)
-        self._trace = Trace(model.vocabulary, self.canvas.answer_start) if settings.trace else None
+        self._trace = Trace(model.vocabulary, self.canvas) if settings.trace else None
 
         blank = DecodeState(prompt, self.canvas, model.vocabulary.mask_id)
         self._unfinished = [
@@ -79,11 +79,9 @@ class Search:
         """Those that a later row may read. Any other can be freed."""
         return self._run_ahead.live_caches(self._unfinished)
 
-    def settled_tokens(self) -> Sequence[int]:
-        """What is certain of the reply so far. Only a lone trajectory is never pruned or remasked."""
-        if self._settings.initial_width > 1 or not self._unfinished:
-            return ()
-        return self._unfinished[0].state.settled
+    def certain_state(self) -> DecodeState | None:
+        """One whose settled tokens are sure to be the reply's. Only a lone one is never pruned."""
+        return self._unfinished[0].state if self._settings.initial_width == 1 and self._unfinished else None
 
     def start_from_prefix(self, num_tokens: int) -> KVCache:
         """Begin on a KV cache that already holds the prompt's first `num_tokens` positions."""
@@ -105,7 +103,7 @@ class Search:
         self._unfinished = []
 
         winner = self._finished[vote.index]
-        return Outcome(self._report(vote), winner.trajectory.state.settled.tolist(), winner.end)
+        return Outcome(self._report(vote), winner.trajectory.state, winner.end)
 
     def _explore_and_thin(self, wave: list[Trajectory]) -> Rounds[list[Trajectory]]:
         """Step a wave until no prune awaits it, and return what is left of it."""
@@ -208,6 +206,11 @@ class Search:
                 self._finished, vote.answers, self._scores, strict=True
             )
         ]
+        if self._settings.details:
+            for candidate, hypothesis in zip(candidates, self._finished, strict=True):
+                state = hypothesis.trajectory.state
+                candidate.token_ids, candidate.logprobs = state.settled.tolist(), state.logprobs()
+                candidate.steps = state.commit_steps[: hypothesis.end.length].tolist()
         return SearchReport(
             answer=vote.answer,
             candidates=candidates,

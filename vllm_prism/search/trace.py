@@ -3,6 +3,7 @@
 from statistics import fmean
 from typing import Any
 
+from vllm_prism.decoding.canvas import HOLE, Canvas
 from vllm_prism.decoding.trajectory import Trajectory
 from vllm_prism.decoding.vocabulary import Vocabulary
 from vllm_prism.verifiers.base import Hypothesis
@@ -11,14 +12,18 @@ from vllm_prism.verifiers.base import Hypothesis
 class Trace:
     """Positions here count from the start of the answer. docs/settings.md describes the entries."""
 
-    def __init__(self, vocabulary: Vocabulary, answer_start: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, canvas: Canvas) -> None:
         self._vocabulary = vocabulary
-        self._start = answer_start
+        self._start = canvas.answer_start
+        in_answer = enumerate(canvas.layout[: canvas.answer_end - canvas.answer_start])
+        self._fixed = [[offset, vocabulary.spell([token])] for offset, token in in_answer if token != HOLE]
         self.steps: list[dict[str, Any]] = []
 
     def stepped(self, stage: str, moved: list[Trajectory]) -> None:
         entries = [self._entry(trajectory) for trajectory in moved]
-        summary = {"step": len(self.steps) + 1, "stage": stage, "width": len(moved)}
+        summary: dict[str, Any] = {"step": len(self.steps) + 1, "stage": stage, "width": len(moved)}
+        if self._fixed and not self.steps:
+            summary["fixed"] = self._fixed
         entropy = fmean(entry["entropy"] for entry in entries)
         self.steps.append(summary | {"entropy": entropy, "trajectories": entries, "scores": [], "forks": []})
 

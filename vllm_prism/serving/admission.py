@@ -15,6 +15,7 @@ from jinja2 import TemplateError
 from vllm import SamplingParams
 from vllm.config import VllmConfig
 
+from vllm_prism.config.engine_options import operator_options
 from vllm_prism.config.inheritance import Level, resolve
 from vllm_prism.config.notes import lowered_max_tokens, shortened_conversation
 from vllm_prism.config.settings import (
@@ -25,11 +26,13 @@ from vllm_prism.config.settings import (
     Settings,
     checked_level,
 )
+from vllm_prism.decoding.canvas import HOLE
 from vllm_prism.decoding.model_info import ModelInfo
-from vllm_prism.engine.deployment import describe_model, operator_options, read_levels
+from vllm_prism.engine.deployment import describe_model, read_levels
 from vllm_prism.engine.transport import pack_request
 from vllm_prism.search.request import SearchRequest
 from vllm_prism.serving.conversation import Conversation
+from vllm_prism.serving.infill import suffix_tokens, template_layout
 from vllm_prism.serving.keys import settings_in_extra_args
 from vllm_prism.serving.params import PrismParams
 from vllm_prism.serving.refusals import check_unicode, is_neutral
@@ -44,6 +47,8 @@ MAX_PLACEHOLDERS = 8
 # Fields of `SamplingParams` that work as they do for any model. All others must be left neutral.
 _PASSED_ON = (
     "n",
+    "logprobs",
+    "flat_logprobs",
     "stop",
     "stop_token_ids",
     "ignore_eos",
@@ -61,7 +66,6 @@ _HANDLED = {
     "extra_args",
     "skip_clone",
     "output_text_buffer_length",
-    "flat_logprobs",
 }
 _NEUTRAL = {
     field.name: field.default
@@ -71,11 +75,15 @@ _NEUTRAL = {
 
 
 class _Resolution(NamedTuple):
+    """`fixed` is a template's layout, or a suffix's tokens."""
+
     settings: Settings
     notes: list[str]
     stated: Level
     inherited: list[Level]
     call_id: str
+    fixed: list[int]
+    suffix: str
 
 
 class ResolvedParams(SamplingParams, kw_only=True):
@@ -91,6 +99,8 @@ class Admission:
         self.model = describe_model(vllm_config)
         self._levels = read_levels(vllm_config)
         self._max_width = operator_options(vllm_config).max_width
+        vocab_size, limit = vllm_config.model_config.get_vocab_size(), vllm_config.model_config.max_logprobs
+        self._max_logprobs = vocab_size if limit == -1 else min(limit, vocab_size)
         self._call_id: str | None = None
         self._seeds = random.Random(
             f"{vllm_config.model_config.seed} {vllm_config.parallel_config._api_process_rank}"
@@ -105,7 +115,7 @@ class Admission:
         finally:
             self._call_id = None
 
-    def resolve(self, params: SamplingParams, num_prompts: int = 1) -> ResolvedParams:
+    def resolve(self, params: SamplingParams, num_prompts: int = 1, suffix: str = "") -> ResolvedParams:
         """Fill in what is inherited, and check all that does not depend on a prompt."""
         if isinstance(params, ResolvedParams):
             return params
@@ -122,6 +132,14 @@ class Admission:
         stated |= settings_in_extra_args(params.extra_args or {})
         inherited = [resumed, *self._levels]
         settings, notes = resolve(stated, inherited, self.model.conventions)
+        if fixed := self._fixed_tokens(settings, params, suffix):
+            # Fixed text that lies past a horizon would go unseen.
+            stated = {"horizon": -1} | stated
+            if settings.template is not None:
+                if stated.get("max_tokens", len(fixed)) < len(fixed):
+                    raise SettingError("max_tokens", f"the template has {len(fixed)} tokens")
+                stated["max_tokens"] = len(fixed)
+            settings, notes = resolve(stated, inherited, self.model.conventions)
         self._check(settings, params.n, num_prompts)
         self._check_verifier(settings, stated)
 
@@ -129,8 +147,14 @@ class Admission:
             **{name: copy(getattr(params, name)) for name in _PASSED_ON},
             max_tokens=settings.max_tokens,
             skip_clone=True,
-            resolution=_Resolution(settings, notes, stated, inherited, self._call_id or uuid.uuid4().hex),
+            resolution=_Resolution(
+                settings, notes, stated, inherited, self._call_id or uuid.uuid4().hex, fixed, suffix
+            ),
         )
+        if resolved.logprobs is not None and not 0 <= resolved.logprobs <= self._max_logprobs:
+            raise SettingError(
+                "logprobs", f"must be from 0 to this engine's max_logprobs, {self._max_logprobs}"
+            )
         if max(map(len, resolved.stop or [""])) > MAX_STOP_CHARACTERS:
             raise SettingError("stop", f"a stop string may have at most {MAX_STOP_CHARACTERS:,} characters")
         check_unicode("stop", "".join(resolved.stop or ()))
@@ -151,10 +175,16 @@ class Admission:
         """
         if params.resolution is None:
             return
-        (settings, notes, stated, inherited, call_id), params.resolution = params.resolution, None
+        (settings, notes, stated, inherited, call_id, fixed, suffix), params.resolution = (
+            params.resolution,
+            None,
+        )
         conversation = conversation or self._read(prompt, chat_template)
         notes = [*notes, *self._check_masks(prompt, conversation.prefill)]
-        room = self._room(settings, len(prompt))
+        if suffix:
+            conversation = conversation.followed_by(suffix)
+        prompt_length = len(prompt) + (len(fixed) if suffix else 0)
+        room = self._room(settings, prompt_length)
         verifier_prompt, num_left_out = self._verifier_prompt(
             settings, conversation, min(room, settings.max_tokens)
         )
@@ -164,7 +194,7 @@ class Admission:
             room = min(room, verifier_prompt.max_answer_tokens)
         if settings.max_tokens > room:
             if "max_tokens" in stated or room < 1:
-                raise self._too_long(settings, len(prompt), room, is_verified=verifier_prompt is not None)
+                raise self._too_long(settings, prompt_length, room, is_verified=verifier_prompt is not None)
             # A family's preset may follow from the reply's length.
             settings, _ = resolve({**stated, "max_tokens": room}, inherited, self.model.conventions)
             notes.append(lowered_max_tokens(room))
@@ -185,8 +215,17 @@ class Admission:
             question=conversation.question,
             prefill=conversation.prefill,
             verifier_prompt=verifier_prompt,
+            layout=[HOLE] * settings.max_tokens + fixed if suffix else fixed,
         )
         pack_request(request, params)
+
+    def _fixed_tokens(self, settings: Settings, params: SamplingParams, suffix: str) -> list[int]:
+        if settings.template is None:
+            return suffix_tokens(suffix, self.model) if suffix else []
+        if suffix:
+            raise SettingError("suffix", "it can't go with a template; put it at the template's end")
+        stop = [params.stop] if isinstance(params.stop, str) else params.stop
+        return template_layout(settings.template, self.model, stop or (), params.stop_token_ids or ())
 
     def _check(self, settings: Settings, num_choices: int, num_prompts: int) -> None:
         if num_prompts * num_choices * settings.initial_width > self._max_width:
@@ -225,7 +264,7 @@ class Admission:
             raise SettingError(
                 "messages",
                 f"the start of the assistant's reply holds mask tokens ({mask}), which would stay unfilled; "
-                "vllm-prism writes only after the end of a prompt",
+                "for a reply with holes, use the template setting",
             )
         return [f"the prompt's mask tokens ({mask}) were read, not filled"]
 
@@ -280,8 +319,10 @@ class Admission:
             if room > 0
             else "no answer fits; shorten the prompt"
         )
+        if settings.template is not None and room > 0:
+            advice = f"the longest template that fits has {room} tokens"
         return SettingError(
-            "max_tokens",
+            "max_tokens" if settings.template is None else "template",
             f"a prompt of {prompt_length} tokens and an answer of {settings.max_tokens}{verified} "
             f"don't fit the context (max_model_len {self.model.max_length}); {advice}",
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vllm_prism.decoding.vocabulary import Vocabulary
@@ -61,6 +61,10 @@ class Conversation:
             turns.append(Turn("assistant", vocabulary.without_controls(replies)))
         prefill = replies.rpartition(markup.reply_header or "\0")[2]
         return cls([turn for turn in turns[:-1] if turn.text or turn.role == "user"], prefill)
+
+    def followed_by(self, suffix: str) -> "Conversation":
+        """With the text that the reply must lead into."""
+        return replace(self, turns=[*self.turns, Turn("text after the reply", suffix)])
 
     @property
     def question(self) -> str:

@@ -10,15 +10,16 @@ from vllm import envs
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_prism.config.engine_options import CONFIG_KEY, operator_options
 from vllm_prism.engine.attention.pages import PAGE_SIZE
 from vllm_prism.engine.config import is_ours
-from vllm_prism.engine.deployment import CONFIG_KEY
+from vllm_prism.models.adapter import read_adapter_config
 from vllm_prism.models.checkpoint import check_files, check_generation_config
 from vllm_prism.serving.refusals import is_neutral
 
 # By what they belong to, the engine's options that must keep their defaults.
 UNSUPPORTED = {
-    "LoRA": ".*lora.*",
+    "LoRA by request (--prism-adapter merges one for all)": ".*lora.*",
     "speculative decoding": "speculative_config|spec_.*|per_request_spec_decode_metrics|diffusion_config",
     "this kind of parallelism": "(pipeline|.*_context)_parallel_size|(dcp|cp|pp|dbo|eplb|elastic_ep)_.*"
     "|enable_(expert_parallel|ep_weight_filter|elastic_ep|eplb|dbo|hc_sp|batch_sharded_sampling)"
@@ -30,7 +31,7 @@ UNSUPPORTED = {
     "moving weights": "(cpu_)?offload_.*|.*sleep.*|enable_(cumem_allocator|nccl_comm_suspend)"
     "|(weight_transfer|model_share)_config|checkpoint_prepare_on_startup",
     "changing or returning logits": "logits_processors|masked_token_ids|watermark_config|enable_trace_replay"
-    "|max_logprobs|logprobs_mode|return_sampling_mask|enable_return_routed_experts|aux_output_config"
+    "|logprobs_mode|return_sampling_mask|enable_return_routed_experts|aux_output_config"
     "|use_fp64_gumbel",
     "structured outputs": "structured_outputs_config",
     "reasoning parsers": "reasoning_.*",
@@ -50,7 +51,6 @@ UNSUPPORTED_IN_SERVER = {
         *("tool_server", "exclude_tools_when_tool_choice_none"),
     ),
     "reasoning efforts": ("reasoning_effort_map",),
-    "log-probabilities": ("return_tokens_as_token_ids",),
     "gRPC": ("grpc", "grpc_port"),
     "separate render and token servers": ("enable_scale_out", "enable_prompt_token_ids"),
 }
@@ -59,6 +59,7 @@ _UNSUPPORTED_VARIABLES = {
     "VLLM_ENABLE_COHERE_API": "the Cohere API",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "LoRA",
 }
+_UNNAMED_FORMATS = ("dummy", "sharded_state", "runai_streamer_sharded", "tensorizer")
 _ALSO_NEUTRAL = {"runner": "generate", "convert": "none", "model_impl": "vllm"}
 
 
@@ -89,6 +90,10 @@ def check_engine_args(args: EngineArgs, model_config: ModelConfig, server_flags:
             )
         return
     check_files(model_config.model, model_config.revision)
+    if adapter := operator_options(args).adapter:
+        if args.load_format in _UNNAMED_FORMATS:
+            raise _refusal("load_format", "an adapter is merged into a checkpoint's tensors, which it skips")
+        read_adapter_config(adapter)
     if (source := model_config.generation_config) != "vllm":
         check_generation_config(model_config.model if source == "auto" else source, model_config.revision)
     for name, feature in (_unsupported_engine_flags(args) | dict(server_flags)).items():

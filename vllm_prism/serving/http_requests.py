@@ -26,6 +26,7 @@ HONOURED_FIELDS = {
     *("add_special_tokens", "truncate_prompt_tokens", "truncation_side"),
     *("add_generation_prompt", "continue_final_message", "chat_template", "chat_template_kwargs"),
     *("documents", "include_reasoning", "parallel_tool_calls"),
+    *("logprobs", "top_logprobs", "return_tokens_as_token_ids", "suffix"),
     *("user", "priority", "request_id", "session_id", "cache_salt"),
 }
 _ALSO_NEUTRAL = {
@@ -68,16 +69,27 @@ def prepare_request(request: GenerationRequest, admission: Admission, max_tokens
 
     _refuse_unsupported(single)
     params = _stated_params(single)
-    resolved = admission.resolve(params, num_prompts)
+    suffix = _take_suffix(request)
+    resolved = admission.resolve(params, num_prompts, suffix)
     if max_tokens_cap is not None and (resolved.max_tokens or 0) > max_tokens_cap:
         params.max_tokens = max_tokens_cap
-        resolved = admission.resolve(params, num_prompts)
+        resolved = admission.resolve(params, num_prompts, suffix)
     request.prism_params = resolved  # type: ignore[union-attr]
 
     # vLLM's own length check knows nothing of blocks and verifiers, so it gets a length that always passes.
     request.max_tokens = 1
     if not isinstance(request, CompletionRequest):
         request.max_completion_tokens = None
+
+
+def _take_suffix(request: GenerationRequest) -> str:
+    """vLLM would refuse it, having no tokens to write it into the prompt with."""
+    if not isinstance(request, CompletionRequest):
+        return ""
+    suffix, request.suffix = request.suffix or "", None
+    if suffix and request.echo:
+        raise SettingError("echo", "it can't go with a suffix")
+    return suffix
 
 
 def _refuse_unsupported(request: _Request) -> None:
@@ -105,6 +117,12 @@ def _stated_params(request: _Request) -> PrismParams:
     stated = {name: values[name] for name in _IN_PARAMS if values[name] is not None}
     if values.get("max_completion_tokens") is not None:
         stated["max_tokens"] = values["max_completion_tokens"]
+    if isinstance(request, ChatCompletionRequest):
+        stated["logprobs"] = request.top_logprobs or 0 if request.logprobs else None
+    elif request.logprobs is not None:
+        if request.echo:
+            raise SettingError("echo", "a diffusion model has no log-probabilities of its prompt")
+        stated["logprobs"] = request.logprobs
     if stated.get("seed") == -1:
         del stated["seed"]
     return PrismParams(

@@ -3,7 +3,7 @@
 import re
 import sys
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.decoding.rows import Row
@@ -81,7 +81,7 @@ class TextPrompt:
         return answer.join(_around_answer(self.template, self.question))
 
 
-Prompt: TypeAlias = VerifierPrompt | TextPrompt
+type Prompt = VerifierPrompt | TextPrompt
 
 
 def _around_answer(template: str, question: str) -> list[str]:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import fields, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.engine import EngineCoreOutput, FinishReason
@@ -13,8 +13,10 @@ from vllm_prism.decoding.kv_cache import KVCache
 from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.decoding.recovery import runnable
 from vllm_prism.decoding.rows import Prediction, Row
+from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import StopParams
 from vllm_prism.engine.attention.pages import PAGE_SIZE
+from vllm_prism.engine.core.outbox import TokenLogprobs, token_logprobs
 from vllm_prism.engine.core.page_tables import PageTables
 from vllm_prism.engine.core.prefix_cache import find_prefix, publish_prefix
 from vllm_prism.engine.core.shares import Demand
@@ -24,7 +26,9 @@ from vllm_prism.engine.transport import pack_report
 from vllm_prism.search.search import Outcome, Search
 
 # Where a row's prediction goes; None stands for one that is not finite.
-Predictions: TypeAlias = list[Prediction | None]
+type Predictions = list[Prediction | None]
+# An output for the front end, with its tokens' log-probabilities if those are wanted.
+type Message = tuple[EngineCoreOutput, list[TokenLogprobs] | None]
 
 
 class RunningSearch:
@@ -43,8 +47,7 @@ class RunningSearch:
             **{field.name: getattr(waiting.params, field.name) for field in fields(StopParams)}
         )
         self._search = Search(model, waiting.prompt, waiting.search, self._stops, waiting.choice)
-        self._options = RowOptions.of(waiting.search.settings, self._search.canvas)
-        self._end_of_turn = model.vocabulary.end_ids[0]
+        self._options = RowOptions.of(waiting.search.settings, self._search.canvas, waiting.params.logprobs)
         self._pool = pool
         self._threads = threads
         self._rounds = self._search.run()
@@ -109,7 +112,7 @@ class RunningSearch:
         """Drop one cache, if it holds more than its share and one is not in use."""
         return len(self.pages.tables) > (self._max_caches or self.demand.width) and self._drop_one()
 
-    def advance(self) -> EngineCoreOutput | None:
+    def advance(self) -> list[Message]:
         """Call after a forward. Returns what the client should hear, if anything."""
         self._in_forward = set()
         try:
@@ -123,11 +126,9 @@ class RunningSearch:
                     self._publish_prefix()
                 self._next_round(self._predictions)
         except StopIteration as finished:
-            return self._final_output(finished.value)
-        if tokens := list(self._search.settled_tokens()[self._num_sent :]):
-            self._num_sent += len(tokens)
-            return EngineCoreOutput(self.request.request_id, tokens)
-        return None
+            return self._final_messages(finished.value)
+        state = self._search.certain_state()
+        return [self._new_tokens(state)] if state and len(state.settled) > self._num_sent else []
 
     def release(self) -> None:
         for cache in list(self.pages.tables):
@@ -187,18 +188,23 @@ class RunningSearch:
         publish_prefix(self._pool, self.request, table, self.num_cached_tokens // PAGE_SIZE)
         self.request.block_hashes = []
 
-    def _final_output(self, outcome: Outcome) -> EngineCoreOutput:
+    def _new_tokens(self, state: DecodeState) -> Message:
+        start, count = self._num_sent, self._waiting.params.logprobs
+        tokens = state.settled[start:].tolist()
+        self._num_sent += len(tokens)
+        logprobs = None if count is None else token_logprobs(state, start, count)
+        return EngineCoreOutput(self.request.request_id, tokens), logprobs
+
+    def _final_messages(self, outcome: Outcome) -> list[Message]:
         outcome.report.computed_tokens += self._num_restored_tokens
-        tokens, cause = outcome.tokens, outcome.end.cause
-        if cause == "box":
-            # The front end drops the text of the token that a STOP ends on.
-            tokens.append(self._end_of_turn)
-        is_requested_stop = cause == "token" and tokens[-1] in self._stops.stop_token_ids
-        return EngineCoreOutput(
-            self.request.request_id,
-            tokens[self._num_sent :],
-            # The front end finds a stop string again, cuts the text there, and turns this into STOP.
-            finish_reason=FinishReason.STOP if cause in ("token", "box") else FinishReason.LENGTH,
-            stop_reason=tokens[-1] if is_requested_stop else None,
-            kv_transfer_params=pack_report(outcome.report),
-        )
+        messages, cause = [self._new_tokens(outcome.state)], outcome.end.cause
+        if cause in ("box", "filled"):
+            # The front end drops the text of the token that a STOP ends on, so this one ends on none.
+            messages.append((EngineCoreOutput(self.request.request_id, []), None))
+        last, _ = messages[-1]
+        # The front end finds a stop string again, cuts the text there, and turns this into STOP.
+        last.finish_reason = FinishReason.LENGTH if cause in ("string", "length") else FinishReason.STOP
+        if cause == "token" and last.new_token_ids[-1] in self._stops.stop_token_ids:
+            last.stop_reason = last.new_token_ids[-1]
+        last.kv_transfer_params = pack_report(outcome.report)
+        return messages

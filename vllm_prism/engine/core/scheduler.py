@@ -1,12 +1,10 @@
 """Continuous batching of searches over vLLM's pool of KV pages."""
 
 import functools
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from operator import attrgetter
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
@@ -21,6 +19,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm_prism.answers import symbolic
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.engine.attention.pages import PAGE_SIZE, pages_for
+from vllm_prism.engine.core.outbox import Outbox, TokenLogprobs
 from vllm_prism.engine.core.running import Predictions, RunningSearch
 from vllm_prism.engine.core.shares import Call, Demand, Shares
 from vllm_prism.engine.core.turns import turns
@@ -39,10 +38,8 @@ _NUM_THREADS = 32
 # The longest that a new request waits for an engine with nothing to compute.
 _IDLE_SECONDS = 0.005
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
 
-
-def _interruptible(method: _Method) -> _Method:
+def _interruptible[Method: Callable[..., Any]](method: Method) -> Method:
     """If the method raises, fail the running searches and take back their pages.
 
     In the caller's own process, Ctrl-C can land between any two lines of the bookkeeping.
@@ -56,7 +53,7 @@ def _interruptible(method: _Method) -> _Method:
             scheduler._start_over()
             raise
 
-    return cast(_Method, guarded)
+    return cast(Method, guarded)
 
 
 class PrismScheduler(SchedulerInterface):
@@ -92,7 +89,7 @@ class PrismScheduler(SchedulerInterface):
         self._in_flight: ForwardBuilder[Predictions] | None = None
         self._is_short = False
         self._usage_in_forward = 0.0
-        self._outbox: dict[int, EngineCoreOutputs] = defaultdict(lambda: EngineCoreOutputs(outputs=[]))
+        self._outbox = Outbox()
         self._prefix_stats = PrefixCacheStats()
         self._pause_state = PauseState.UNPAUSED
         self._step = 0
@@ -135,22 +132,19 @@ class PrismScheduler(SchedulerInterface):
             search for search in self._running.values() if search.last_served == self._step or search.deferred
         ]:
             try:
-                output = search.advance()
+                messages = search.advance()
             except Exception as error:
-                output = _failure(search.request, error)
-            if output is not None:
-                self._send(search.request, output, search.num_cached_tokens)
+                messages = [(_failure(search.request, error), None)]
+            for output, logprobs in messages:
+                self._send(search.request, output, search.num_cached_tokens, logprobs)
                 if output.finished:
                     self._retire(search.request.request_id)
 
         if (stats := self.make_stats()) is not None:
             # Any one front end may report them.
-            client = next(iter(self._outbox), 0)
-            self._outbox[client].scheduler_stats = stats
-        outputs = {client: self._outbox.pop(client) for client in list(self._outbox)}
-        for own in outputs.values():
-            own.timestamp = time.monotonic()
-        return outputs
+            by_client = self._outbox.by_client
+            by_client[next(iter(by_client), 0)].scheduler_stats = stats
+        return self._outbox.take()
 
     @_interruptible
     def add_request(self, request: Request) -> None:
@@ -200,7 +194,7 @@ class PrismScheduler(SchedulerInterface):
         if request.resumable or self.has_request(request.request_id):
             raise ValueError("vllm-prism takes neither streamed input nor two live requests with one id.")
         settings = search_request.settings
-        canvas = Canvas(len(prompt), settings, self._model.conventions)
+        canvas = Canvas(len(prompt), settings, self._model.conventions, search_request.layout)
         is_past_pool = canvas.keeps_pages and pages_for(canvas.length) > self._num_pages
         if is_past_pool or canvas.length > self._model.max_length:
             raise ValueError("The search can't fit this engine's context or KV cache.")
@@ -272,19 +266,25 @@ class PrismScheduler(SchedulerInterface):
         if search:
             search.end()
         # Even with no output, this has the engine take one more step, which reports the freed pages.
-        outputs = self._outbox[request.client_index]
+        outputs = self._outbox.by_client[request.client_index]
         if self._include_finished_set:
             outputs.finished_requests = {*(outputs.finished_requests or ()), request_id}
         if not self._running and self.pool.get_num_free_blocks() != self._num_pages:
             logger.error("%d KV pages leaked.", self._num_pages - self.pool.get_num_free_blocks())
         return request
 
-    def _send(self, request: Request, output: EngineCoreOutput, num_cached_tokens: int = 0) -> None:
+    def _send(
+        self,
+        request: Request,
+        output: EngineCoreOutput,
+        num_cached_tokens: int = 0,
+        logprobs: list[TokenLogprobs] | None = None,
+    ) -> None:
         output.events, output.trace_headers = request.take_events(), request.trace_headers
         if (prefill_stats := request.take_prefill_stats()) is not None:
             prefill_stats.set(request.num_prompt_tokens, num_cached_tokens, 0)
             output.prefill_stats = prefill_stats
-        self._outbox[request.client_index].outputs.append(output)
+        self._outbox.add(request.client_index, output, logprobs)
 
     def make_stats(self) -> SchedulerStats | None:
         if not self._collect_stats:
@@ -299,7 +299,7 @@ class PrismScheduler(SchedulerInterface):
         return request_id in self._running or request_id in self._waiting.by_id
 
     def has_finished_requests(self) -> bool:
-        return bool(self._outbox)
+        return bool(self._outbox.by_client)
 
     def get_request_counts(self) -> tuple[int, int]:
         return len(self._running), len(self._waiting.by_id)

@@ -1,6 +1,8 @@
 """vLLM's layers on a CPU. Its portable versions are written for a compiler to fuse, and slow without one."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +35,9 @@ class PackedLinear:
         if not self._weight.is_mkldnn:
             return linear(x, self._weight, bias)
         return torch.ops.mkldnn._linear_pointwise.default(x, self._weight, bias, "none", [], "")
+
+    def dense(self) -> torch.Tensor:
+        return self._weight.to_dense()
 
     def apply(self, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """As a layer's `quant_method`."""
@@ -67,8 +72,13 @@ class CpuExperts(UnquantizedFusedMoEMethod):
 
     def pack(self, layer: Any) -> None:
         self._gate_ups, self._downs = (
-            list(map(PackedLinear, _take(layer, name))) for name in ("w13_weight", "w2_weight")
+            list(map(PackedLinear, _take(own))) for own in (layer.w13_weight, layer.w2_weight)
         )
+
+    def unpack(self, layer: Any) -> None:
+        for weight, linears in ((layer.w13_weight, self._gate_ups), (layer.w2_weight, self._downs)):
+            weight.data = torch.stack([linear.dense() for linear in linears])
+            linears.clear()
 
     def forward_native(  # type: ignore[override]
         self, layer: Any, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **unused: Any
@@ -91,18 +101,43 @@ def register_cpu_layers() -> None:
         layer.__base__.register_oot(layer)  # type: ignore[union-attr]
 
 
-def pack_weights(model: nn.Module, is_compiled: bool) -> None:
-    """Call once the weights are loaded. The originals are released one by one."""
-    for module in model.modules():
+class PackedWeights:
+    """Packs a loaded model's weights, and releases the originals one by one."""
+
+    def __init__(self, model: Any, is_compiled: bool) -> None:
+        self._embedding = model.model.embed_tokens
         # The compiler can't trace a packed weight, but it sees neither the head nor the experts.
-        if isinstance(module, ParallelLMHead) or (isinstance(module, LinearBase) and not is_compiled):
-            module.quant_method = PackedLinear(_take(module, "weight"))  # type: ignore[assignment]
-        elif hasattr(module, "w13_weight"):
-            module.quant_method.pack(module)  # type: ignore[union-attr, operator]
+        self._linears: dict[Any, Any] = {
+            module: module.quant_method
+            for module in model.modules()
+            if isinstance(module, ParallelLMHead) or (isinstance(module, LinearBase) and not is_compiled)
+        }
+        self._experts = [module for module in model.modules() if hasattr(module, "w13_weight")]
+        self._pack()
+
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """Within this, the model is as vLLM built it."""
+        for module, method in self._linears.items():
+            if not module.weight.numel():
+                module.weight.data = module.quant_method.dense()
+            module.quant_method = method
+        for module in self._experts:
+            module.quant_method.unpack(module)
+        try:
+            yield
+        finally:
+            self._pack()
+
+    def _pack(self) -> None:
+        for module in self._linears:
+            is_tied = module.weight is self._embedding.weight
+            module.quant_method = PackedLinear(module.weight.data if is_tied else _take(module.weight))
+        for module in self._experts:
+            module.quant_method.pack(module)
 
 
-def _take(module: nn.Module, name: str) -> torch.Tensor:
-    """A parameter's values, leaving an empty one. An embedding that is tied to it keeps its own."""
-    weight = getattr(module, name).data
-    setattr(module, name, nn.Parameter(weight.new_empty(0), requires_grad=False))
-    return weight
+def _take(parameter: nn.Parameter) -> torch.Tensor:
+    """Its values, leaving it empty."""
+    values, parameter.data = parameter.data, parameter.data.new_empty(0)
+    return values

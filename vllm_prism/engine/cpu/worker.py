@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
-from vllm_prism.engine.cpu.layers import pack_weights, register_cpu_layers
+from vllm_prism.engine.cpu.layers import PackedWeights, register_cpu_layers
 from vllm_prism.engine.cpu.threads import wait_without_spinning
 from vllm_prism.engine.worker.worker import PrismWorker
 
@@ -62,7 +62,8 @@ class PrismCpuWorker(PrismWorker):
         num_threads = torch.get_num_threads()
         super().load_model(load_dummy_weights=load_dummy_weights)
         torch.set_num_threads(num_threads)
-        pack_weights(self.get_model(), is_compiled=bool(self.compilation_config.mode))
+        packed = PackedWeights(self.get_model(), is_compiled=bool(self.compilation_config.mode))
+        self.model_runner.weights_in_the_open = packed.unpacked
         # OpenMP does not work in a forked child, so later engines of this process must be spawned.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
 

@@ -25,6 +25,8 @@ class SamplingMetadata:
         uniforms: By sample, two numbers in [0, 1), each a row.
         wants_margin: Whether any row needs the gap between the top two probabilities.
         wants_verdict: Whether any row needs the probability of Yes.
+        ranked_reads: The reads that want log-probabilities, if any do.
+        num_logprobs: Of how many likeliest tokens.
     """
 
     params: np.ndarray
@@ -32,6 +34,8 @@ class SamplingMetadata:
     uniforms: np.ndarray
     wants_margin: bool
     wants_verdict: bool
+    ranked_reads: np.ndarray | None = None
+    num_logprobs: int = 0
 
 
 class Sampler(ABC):

@@ -17,6 +17,7 @@ from vllm_prism.engine.compilation import MAX_GRAPH_TOKENS, padded_sizes
 from vllm_prism.engine.messages import Forward
 from vllm_prism.engine.sample.kernel_sampler import KernelSampler
 from vllm_prism.engine.sample.output import SamplerOutput
+from vllm_prism.engine.sample.ranking import TokenRanker
 from vllm_prism.engine.sample.sampler import TorchSampler
 from vllm_prism.engine.sample.verdict import VerdictHead
 from vllm_prism.engine.worker.paths import ExecutionPath, KernelPath, TorchPath
@@ -49,9 +50,11 @@ class Execution:
         self._device = device
         self._budget = vllm_config.scheduler_config.max_num_batched_tokens
         self._needs_warming = vllm_config.kernel_config.enable_jit_warmup
-        self._verdict_head = self._make_verdict_head()
+        self._verdict_head: VerdictHead | None = None
+        self.read_verdict_head()
         size = vllm_config.model_config.get_vocab_size()
         self._sampler_arguments = size, model_info.vocabulary.banned_ids(size), device
+        self._ranker = TokenRanker(*self._sampler_arguments)
         self.plain_path = TorchPath(
             vllm_config, model, TorchSampler(*self._sampler_arguments), is_compiled=False
         )
@@ -62,7 +65,7 @@ class Execution:
         return self.path is not self.plain_path
 
     def run(self, forward: Forward, memory: PageMemory, path: ExecutionPath | None = None) -> torch.Tensor:
-        """A `Sampler`'s results, with the verdicts filled in."""
+        """A `Sampler`'s results, with the verdicts filled in, and then any `TokenRanker`'s."""
         path = path or self.path
         try:
             hidden = path.hidden_states(forward, memory)
@@ -74,6 +77,10 @@ class Execution:
             num_reads = len(forward.layout.reads)
             verdicts = self._verdict_head(hidden)[:num_reads]
             SamplerOutput.of(results, num_reads).yes_probabilities.copy_(verdicts)
+        if forward.sampling.ranked_reads is not None:
+            tokens = SamplerOutput.of(results, len(forward.layout.reads)).sampled_tokens
+            rankings = self._ranker(self._model.compute_logits, hidden, tokens, forward.sampling)
+            return torch.cat([results, *rankings])
         return results
 
     def profile(self, memory: PageMemory) -> None:
@@ -102,15 +109,18 @@ class Execution:
         return self.plain_path
 
     @torch.inference_mode()
-    def _make_verdict_head(self) -> VerdictHead | None:
+    def read_verdict_head(self) -> None:
+        """Call again when the weights change."""
         vocabulary, config = self._model_info.vocabulary, self._vllm_config.model_config
         # A vocabulary without Yes or No still denoises; requests to verify with it are refused.
         if not vocabulary.has_yes_and_no:
-            return None
+            return
         identity = torch.eye(
             config.get_hidden_size(), dtype=cast(torch.dtype, config.dtype), device=self._device
         )
-        return VerdictHead(self._model.compute_logits, identity, vocabulary.yes_ids, vocabulary.no_ids)
+        self._verdict_head = VerdictHead(
+            self._model.compute_logits, identity, vocabulary.yes_ids, vocabulary.no_ids
+        )
 
     def _warm_up_and_capture(self, memory: PageMemory) -> None:
         if not isinstance(self.path, KernelPath):

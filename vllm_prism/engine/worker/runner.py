@@ -1,12 +1,15 @@
 """Runs a step's rows through the model. It keeps no request state."""
 
-from contextlib import AbstractContextManager
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.utils.mem_utils import DeviceMemoryProfiler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -20,6 +23,8 @@ from vllm_prism.engine.messages import Forward, PrismRunnerOutput, PrismSchedule
 from vllm_prism.engine.worker.execution import Execution
 from vllm_prism.engine.worker.synthetic import masks_forward
 from vllm_prism.engine.worker.verifier_model import VerifierModel, load_verifier
+from vllm_prism.models.adapter import Weights
+from vllm_prism.models.checkpoint import check_files
 
 
 class PrismModelRunner:
@@ -37,17 +42,43 @@ class PrismModelRunner:
         self._budget = vllm_config.scheduler_config.max_num_batched_tokens
         self._verifier: VerifierModel | None = None
         self._memory: PageMemory | None = None
+        # A CPU's worker packs the weights, and undoes that within this.
+        self.weights_in_the_open: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def load_model(self, *, weights_allocation_context: AbstractContextManager[Any], **unused: Any) -> None:
         config, jit_kernels = self.vllm_config, JitWarmupRegistry(self.vllm_config)
         with weights_allocation_context, DeviceMemoryProfiler(self.device) as profiler:
             with jit_kernels.activate():
-                self.model = get_model_loader(config.load_config).load_model(config, self._model_config)
+                self.model: Any = get_model_loader(config.load_config).load_model(config, self._model_config)
             # The engine reads only the first rank's output.
             if get_tensor_model_parallel_rank() == 0:
                 self._verifier = load_verifier(self._model_info.external, config, self.device)
         self.model_memory_usage = profiler.consumed_memory
         self.execution = Execution(config, self.model, self._model_info, jit_kernels, self.device)
+
+    def reload_weights(
+        self,
+        weights_iterator: Weights | None = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> None:
+        """As in vLLM. New weights that don't fit are refused, and leave the model as it was."""
+        if not is_checkpoint_format:
+            raise ValueError("vllm-prism reloads weights only in the checkpoint's format.")
+        config = self.vllm_config
+        if weights_iterator is None:
+            source = copy.copy(self._model_config)
+            if weights_path is not None:
+                source.model, source.model_weights, source.revision = weights_path, "", None
+            check_files(source.model, source.revision)
+            stored = get_model_loader(config.load_config).get_all_weights(source, self.model)
+            self.model.check_update(stored)
+        else:
+            weights_iterator = list(weights_iterator)
+            self.model.check_update(weights_iterator)
+        with self.weights_in_the_open():
+            reload_weights(config, self.model, weights_iterator, weights_path, is_checkpoint_format)
+        self.execution.read_verdict_head()
 
     def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
         config = self._model_config

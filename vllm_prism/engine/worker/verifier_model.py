@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from vllm.config import VllmConfig
 from vllm.tokenizers import cached_get_tokenizer
 
+from vllm_prism.config.engine_options import operator_options
 from vllm_prism.decoding.model_info import ModelInfo
-from vllm_prism.engine.deployment import operator_options
 from vllm_prism.engine.sample.verdict import yes_probability
 from vllm_prism.verifiers.reward import RewardModelInfo
 

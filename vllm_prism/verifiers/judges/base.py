@@ -6,14 +6,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_prism.config.settings import OperatorOptions
 from vllm_prism.verifiers.prompt import TextPrompt
 
 MAX_MESSAGE_CHARACTERS = 1000
-
-_Result = TypeVar("_Result")
 
 
 class VerifierError(RuntimeError):
@@ -65,7 +63,7 @@ class Judge(ABC):
         await asyncio.gather(*others, return_exceptions=True)
         await self._close()
 
-    def _run(self, work: Coroutine[Any, Any, _Result]) -> Future[_Result]:
+    def _run[Result](self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     @functools.cached_property

@@ -29,7 +29,7 @@ function replay(stepNumber) {
       Object.assign(state, { status, changed: [], remasked: [], scored: null });
     }
     for (const { id, commits, finished } of step.trajectories) {
-      const tokens = states.get(id)?.tokens ?? new Map();
+      const tokens = states.get(id)?.tokens ?? new Map(trace[0].fixed);
       for (const [position, token] of commits) tokens.set(position, token);
       const changed = commits.map(([position]) => position);
       states.set(id, { id, tokens, changed, remasked: [], status: finished ? "finished" : "running" });
