@@ -46,9 +46,7 @@ def run(scratch: Path) -> None:
         alone, beside = zip(
             *((seconds(0, **settings), seconds(NUM_SLOW, **settings)) for _ in range(NUM_ROUNDS)), strict=True
         )
-        print(
-            f"{name}: {median(alone):.2f} s alone, {median(beside):.2f} s beside {NUM_SLOW} that sleep 1 s a call"
-        )
+        print(f"{name}: {median(alone):.2f} s alone, {median(beside):.2f} s beside {NUM_SLOW} slow ones")
 
 
 if __name__ == "__main__":

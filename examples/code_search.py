@@ -45,6 +45,4 @@ if __name__ == "__main__":
     (output,) = llm.chat([{"role": "user", "content": TASK}], params)
     found = report(output)
     print(output.outputs[0].text)
-    print(
-        f"It passes {found.candidates[found.winner].score:.0%} of the tests, after {len(found.candidates)} tries."
-    )
+    print(f"It passes {found.candidates[found.winner].score:.0%} of the tests.")
