@@ -60,6 +60,8 @@ class VerifierFunction(str):
 
 
 def _pickled(function: Callable[..., Any]) -> bytes:
+    # In a process that a script has spawned, the script goes by a name that no other can import.
+    cloudpickle.register_pickle_by_value(sys.modules["__main__"])
     try:
         return cloudpickle.dumps(function)
     except Exception as error:
