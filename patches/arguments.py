@@ -22,6 +22,9 @@ def patch() -> None:
     wrapt.wrap_function_wrapper(EngineArgs, "add_cli_args", _add_cli_args)
     wrapt.wrap_function_wrapper(EngineArgs, "from_cli_args", _from_cli_args)
     wrapt.wrap_function_wrapper(EngineArgs, "create_model_config", _create_model_config)
+    wrapt.wrap_function_wrapper(
+        EngineArgs, "_set_default_chunked_prefill_and_prefix_caching_args", _never_chunk
+    )
 
 
 def _carry(engine_args: EngineArgs, stated: dict[str, Any]) -> None:
@@ -59,7 +62,7 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
 
     from vllm_prism.engine.config import is_ours
     from vllm_prism.models.checkpoint import refuse_adapter
-    from vllm_prism.serving.engine_flags import check_engine_args
+    from vllm_prism.serving.engine_flags import StartRefused, check_engine_args
 
     # With no config, there is no telling whose model this is, and vLLM would only say that it is missing.
     if Path(self.model).is_dir() and not Path(self.model, "config.json").exists() and not self.hf_config_path:
@@ -67,7 +70,12 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
     model_config = create(*args, **kwargs)
     # Only once: vLLM goes on to write its defaults into these arguments, where they would look stated.
     if not getattr(self, "prism_checked", False):
-        check_engine_args(self, model_config, getattr(self, "prism_server_flags", {}))
+        try:
+            check_engine_args(self, model_config, getattr(self, "prism_server_flags", {}))
+        except ValueError as error:
+            if hasattr(self, "prism_server_flags"):
+                raise StartRefused(str(error)) from None
+            raise
         self.prism_checked = True
         is_ours_on_cpu = is_ours(model_config) and current_platform.device_type == "cpu"
         if is_ours_on_cpu and self.max_num_batched_tokens is None:
@@ -75,3 +83,12 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
                 _CPU_TOKEN_BUDGET, model_config.max_model_len, self.max_num_seqs or 0
             )
     return model_config
+
+
+def _never_chunk(set_defaults: Callable[..., None], self: Any, args: Any, kwargs: Any) -> None:
+    """Set any earlier, this has vLLM warn of crashes; left on, it is logged as if it were in use."""
+    from vllm_prism.engine.config import is_ours
+
+    set_defaults(*args, **kwargs)
+    if is_ours(args[0]):
+        self.enable_chunked_prefill = False

@@ -111,10 +111,9 @@ def _with_conversations(
     """vLLM hands the engine a prompt's tokens alone, and a verifier needs its messages."""
     # A truncated prompt no longer says what its messages do.
     if tok_params is None or tok_params.truncate_prompt_tokens is None:
-        continues_last = bool(chat_params.chat_template_kwargs.get("continue_final_message"))
         for messages, prompt in zip(*rendered, strict=True):
             prompt[_CONVERSATION] = Conversation.from_messages(
-                messages, continues_last, chat_params.chat_template
+                messages, chat_params.chat_template_kwargs, chat_params.chat_template
             )
     return rendered
 
@@ -150,8 +149,7 @@ def _take_report(make: Callable[..., Any], state: Any, args: Any, kwargs: Any) -
 def _attach_report(make: Callable[..., Any], state: Any, args: Any, kwargs: Any) -> Any:
     choice = make(*args, **kwargs)
     if hasattr(state, "prism_report"):
-        choice.finish_reason = FinishReasonWithReport(choice.finish_reason)
-        choice.finish_reason.report = state.prism_report
+        choice.finish_reason = FinishReasonWithReport.of(choice.finish_reason, state.prism_report)
     return choice
 
 

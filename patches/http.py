@@ -1,5 +1,6 @@
 """The OpenAI-style routes. Applied only in a process that serves one of our models."""
 
+import asyncio
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -15,6 +16,9 @@ from vllm_prism.serving.reports import FinishReasonWithReport
 def patch() -> None:
     wrapt.register_post_import_hook(_patch_chat, "vllm.entrypoints.openai.chat_completion.protocol")
     wrapt.register_post_import_hook(_patch_completion, "vllm.entrypoints.openai.completion.protocol")
+    wrapt.register_post_import_hook(_patch_responses, "vllm.entrypoints.openai.responses.api_router")
+    for user in ("serving", "stream_processor"):
+        wrapt.register_post_import_hook(_patch_tool_calls, f"vllm.entrypoints.openai.chat_completion.{user}")
     wrapt.register_post_import_hook(_patch_serving, "vllm.entrypoints.generate.base.serving")
     wrapt.register_post_import_hook(_patch_app, "vllm.entrypoints.launchers.app")
 
@@ -33,6 +37,18 @@ def _patch_completion(module: ModuleType) -> None:
     module.CompletionRequest.model_fields["max_tokens"].default = None
 
 
+def _patch_responses(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(module.ResponsesRequest, "to_sampling_params", _resolved_params)
+    wrapt.wrap_function_wrapper(
+        module.OpenAIServingResponses, "responses_full_generator", _add_response_report
+    )
+    wrapt.wrap_function_wrapper(module, "_convert_stream_to_sse_events", _keep_alive)
+
+
+def _patch_tool_calls(module: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(module, "resolve_finish_reason", _keep_report)
+
+
 def _patch_serving(module: ModuleType) -> None:
     # Every route's handler calls this first, with the parsed request; so does `vllm run-batch`.
     wrapt.wrap_function_wrapper(module.GenerateBaseServing, "_check_model", _check_request)
@@ -43,20 +59,52 @@ def _patch_app(module: ModuleType) -> None:
 
 
 async def _check_request(check: Callable[..., Any], serving: Any, args: Any, kwargs: Any) -> Any:
-    from vllm_prism.serving.http_requests import GenerationRequest, prepare_request
+    from vllm_prism.serving.http_requests import GenerationRequest, PreparedRequest
 
     (request,) = args
     error = await check(request)
     admission = serving.engine_client.input_processor.prism_admission
     if error is None and admission is not None and isinstance(request, GenerationRequest):
         with refusing():
-            prepare_request(request, admission, serving.override_max_tokens)
+            prepared = PreparedRequest(request, admission, serving.override_max_tokens)
+        if prepared.params.structured_outputs:
+            # This parses the grammar, which must not hold up the event loop.
+            await asyncio.to_thread(admission.check_grammar, prepared.params)
+        request.prism_prepared = prepared  # type: ignore[union-attr]
     return error
 
 
 def _resolved_params(convert: Callable[..., Any], request: Any, args: Any, kwargs: Any) -> Any:
     # vLLM's conversion fills in its own defaults and the checkpoint's, which then look stated.
-    return getattr(request, "prism_params", None) or convert(*args, **kwargs)
+    if not hasattr(request, "prism_prepared"):
+        return convert(*args, **kwargs)
+    with refusing():
+        return request.prism_prepared.params_for(request)
+
+
+def _keep_report(resolve: Callable[..., str], _: None, args: Any, kwargs: Any) -> str:
+    resolved = resolve(*args, **kwargs)
+    return (
+        FinishReasonWithReport.of(resolved, args[0].report)
+        if isinstance(args[0], FinishReasonWithReport)
+        else resolved
+    )
+
+
+async def _add_response_report(respond: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    response, context = await respond(*args, **kwargs), args[3]
+    for choice in getattr(getattr(context, "last_output", None), "outputs", ()):
+        if isinstance(choice.finish_reason, FinishReasonWithReport) and hasattr(response, "output"):
+            response.prism = choice.finish_reason.report
+    return response
+
+
+def _keep_alive(convert: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
+
+    from vllm_prism.serving.routes import KEEP_ALIVE_SECONDS
+
+    return with_sse_keep_alive(convert(*args, **kwargs), KEEP_ALIVE_SECONDS)
 
 
 def _add_report(init: Callable[..., None], choice: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ _BYTES_IN_USE = {"h100": 0, "4090": 3 << 29}
 
 
 class Case(NamedTuple):
-    """`layers` cuts the model short, for a quicker run."""
+    """`layers` cuts the model short and `max_tokens` the reply, for a quicker run."""
 
     card: str
     model: str
@@ -29,6 +29,7 @@ class Case(NamedTuple):
     layers: int | None = None
     flags: tuple[str, ...] = ()
     prompt_length: int | None = None
+    max_tokens: int | None = None
 
     def __str__(self) -> str:
         depth = self.layers and f"{self.layers} layers"
@@ -36,7 +37,7 @@ class Case(NamedTuple):
         return " ".join(filter(None, (self.card, self.model, self.quantization, depth, prompt, *self.flags)))
 
 
-SHORT = [Case("h100", "llada"), Case("4090", "llada2", "gptq", layers=2)]
+SHORT = [Case("h100", "llada", max_tokens=48), Case("4090", "llada2", "gptq", layers=2, max_tokens=48)]
 FULL = [
     # LLaDA2-mini's 30 GiB of weights fit the smaller card only quantized.
     *(Case(card, model) for card in CARDS for model in MODELS if (card, model) != ("4090", "llada2")),
@@ -60,7 +61,7 @@ def run_case(case: Case) -> Outcome:
         write_hollow_checkpoint(
             replace(shape, layers=case.layers or shape.layers), case.quantization, Path(folder)
         )
-        return run_search(device, Path(folder), flags, case.prompt_length)
+        return run_search(device, Path(folder), flags, case.prompt_length, case.max_tokens)
 
 
 def misses(outcome: Outcome) -> list[str]:

@@ -48,7 +48,9 @@ def pretend(card: cards.Card, bytes_in_use: int = 0) -> Device:
     return device
 
 
-def run_search(device: Device, folder: Path, flags: list[str], prompt_length: int | None = None) -> Outcome:
+def run_search(
+    device: Device, folder: Path, flags: list[str], prompt_length: int | None, max_tokens: int | None
+) -> Outcome:
     """Start as `vllm serve` would. Inductor needs a real device, so Dynamo's pieces run as traced."""
     from vllm import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import make_arg_parser
@@ -78,7 +80,9 @@ def run_search(device: Device, folder: Path, flags: list[str], prompt_length: in
 
     runner.run, num_traced = run_and_invent, dynamo_counters["stats"]["unique_graphs"]
     prompt = random_prompt(prompt_length or PROMPT_LENGTH, 0)
-    engine.add_request("0", {"prompt_token_ids": prompt}, PrismParams(seed=0, max_tokens=REPLY_LENGTH))
+    engine.add_request(
+        "0", {"prompt_token_ids": prompt}, PrismParams(seed=0, max_tokens=max_tokens or REPLY_LENGTH)
+    )
     steps = []
     while engine.has_unfinished_requests():
         device.counts.clear()

@@ -56,7 +56,8 @@ def watched(tmp_path):
     """A prefix that runs a command with only loopback, and shows afterwards that it tried nothing else."""
     isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     trace = tmp_path / "trace"
-    traced = ["strace", "-fqq", "--seccomp-bpf", "-s0", "-etrace=connect,sendto,sendmsg,sendmmsg"]
+    # With -D the exit code is the command's own, whatever strace makes of a process that is being killed.
+    traced = ["strace", "-Dfqq", "--seccomp-bpf", "-s0", "-etrace=connect,sendto,sendmsg,sendmmsg"]
     if not shutil.which("unshare") or subprocess.run([*isolated, *traced, "true"]).returncode:
         pytest.skip("needs strace and a network namespace")
     defaults = ["env", "-uVLLM_NO_USAGE_STATS", "-uRAY_USAGE_STATS_ENABLED", "-uVLLM_HOST_IP"]

@@ -328,14 +328,16 @@ def test_vote_that_waits_on_the_maths_helper_holds_up_nothing(engine):
             may_vote.set()
         return finish(search, outcome)
 
-    roots, finish = [r"\boxed{3}", r"\boxed{\sqrt{8}}", r"\boxed{2\sqrt{2}}"], RunningSearch._final_output
+    roots, finish = [r"\boxed{3}", r"\boxed{\sqrt{8}}", r"\boxed{2\sqrt{2}}"], RunningSearch._final_messages
     with (
         mock.patch(
             "vllm_prism.search.search.Ballots",
-            lambda reader, own, cut: voting.Ballots(reader, roots if len(own) == 3 else own, cut),
+            lambda reader, own, cut, **rest: voting.Ballots(
+                reader, roots if len(own) == 3 else own, cut, **rest
+            ),
         ),
         mock.patch.object(Search, "_count", held_vote),
-        mock.patch.object(RunningSearch, "_final_output", finishing),
+        mock.patch.object(RunningSearch, "_final_messages", finishing),
     ):
         slow = {"initial_width": 3, "max_tokens": 1, "task": "math", "verifier": "random"}
         steps = finishing_order(llm, [("slow", slow, 0), ("other", {"sampler": "plain", "max_tokens": 4}, 0)])

@@ -55,8 +55,8 @@ def test_ctrl_c_anywhere_in_an_engine_of_this_process_costs_only_that_call(engin
     expected = texts(chat("Why is the sky blue, when the sun is white and space is black?"))
     with Interrupter() as counted:
         chat("One?", "Two?", n=2)
-    lines = random.Random(0).sample(range(1, counted.num_lines), 50)
-    for line in [*lines, *range(1, 1500, 50)]:
+    lines = random.Random(family).sample(range(1, counted.num_lines), 24)
+    for line in [*lines, *range(1, 1500, 100)]:
         with pytest.raises(KeyboardInterrupt), Interrupter(line):
             chat("One?", "Two?", n=2)
         assert texts(chat("Why is the sky blue, when the sun is white and space is black?")) == expected

@@ -186,7 +186,7 @@ def test_a_sweep_reaches_the_engine_and_its_names_stay_text(demo_llm, tmp_path):
     rows = evaluate(demo_llm, tmp_path / "out", *DEMO, "--limit", 2, *options)
     exact, shared = rows[f"{name}:cache=exact"], rows[f"{name}:cache=shared"]
     assert exact["settings"].items() >= {"cache": "exact", "final_width": 2}.items()
-    assert shared["settings"] == exact["settings"] | {"cache": "shared"}
+    assert shared["settings"] == exact["settings"] | {"cache": "shared", "horizon": 512}
     assert exact["computed_tokens"] != shared["computed_tokens"]
     assert exact["steps"] == [] and not (tmp_path / "out" / "entropy.png").exists()
     assert r"| ../a\|\<b\>\$\\x\$:cache=exact " in (tmp_path / "out" / "results.md").read_text()

@@ -8,6 +8,7 @@ import pytest
 ENTRYPOINTS = "vllm.entrypoints"
 CHAT = f"{ENTRYPOINTS}.openai.chat_completion"
 COMPLETION = f"{ENTRYPOINTS}.openai.completion"
+RESPONSES = f"{ENTRYPOINTS}.openai.responses"
 OUTPUTS = "vllm.v1.engine.output_processor"
 
 # Each with the arguments that we take or pass by position, in order.
@@ -32,6 +33,17 @@ CALLABLES = {
     f"{ENTRYPOINTS}.llm:LLM.get_default_sampling_params": "self",
     "vllm.v1.engine.core_client:MPClient.start_engine_core_monitor": "self",
     f"{ENTRYPOINTS}.llm:LLM._run_engine": "self",
+    "vllm.engine.arg_utils:EngineArgs._set_default_chunked_prefill_and_prefix_caching_args": "self model_config",
+    "vllm.sampling_params:SamplingParams._validate_structured_outputs": "self model_config "
+    "structured_outputs_config tokenizer",
+    "vllm.v1.structured_output:StructuredOutputManager._get_backend": "self backend_name",
+    "vllm.v1.structured_output:StructuredOutputManager._get_reasoner": "self request",
+    "vllm.v1.structured_output:StructuredOutputManager.grammar_init": "self request",
+    f"{CHAT}.serving:resolve_finish_reason": "engine_finish_reason",
+    f"{CHAT}.stream_processor:resolve_finish_reason": "engine_finish_reason",
+    f"{RESPONSES}.api_router:_convert_stream_to_sse_events": "generator",
+    f"{RESPONSES}.serving:OpenAIServingResponses.responses_full_generator": "self request sampling_params "
+    "result_generator context",
     "vllm.v1.engine.core:EngineCore.collective_rpc": "self method",
     "vllm.model_executor.model_loader.reload.inplace:reload_weights": "vllm_config model weights_iterator "
     "weights_path is_checkpoint_format",

@@ -20,7 +20,7 @@ VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 TIMEOUT = 240
 
 CHAT, COMPLETIONS, BATCH = "/v1/chat/completions", "/v1/completions", "/v1/chat/completions/batch"
-MESSAGES = "/v1/messages"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 QUESTION = problems(1, seed=0)[0]["question"]
 PLAIN = {"prism_sampler": "plain"}
 POISONED_TOKEN = 7
@@ -39,6 +39,7 @@ def body_for(route, **fields):
         CHAT: {"messages": user()},
         COMPLETIONS: {"prompt": QUESTION},
         BATCH: {"messages": [user()]},
+        RESPONSES: {"input": QUESTION},
         MESSAGES: {"messages": user(), "max_tokens": 48},
     }
     return {"model": "test"} | needed[route] | fields

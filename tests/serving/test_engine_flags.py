@@ -19,8 +19,9 @@ from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from tests.helpers import GOLDEN
+from tests.serving.servers import VLLM
 from vllm_prism import DEMO_MODEL, PrismParams, report
-from vllm_prism.serving.engine_flags import UNSUPPORTED, UNSUPPORTED_IN_SERVER
+from vllm_prism.serving.engine_flags import SPEED_HINTS, UNSUPPORTED, UNSUPPORTED_IN_SERVER
 
 CHECKED_BY_VALUE = """profiler_config scheduler_reserve_full_isl
     block_size enable_prefix_caching max_num_batched_tokens override_generation_config"""
@@ -38,7 +39,7 @@ HONOURED = """model model_weights served_model_name tokenizer.* hf_.* trust_remo
     max_num_(seqs|queued_reqs|queued_tokens) scheduling_policy shutdown_timeout watchdog_config
     .*log_(stats|level|requests) logging_config aggregate_engine_logging show_hidden_metrics_for_version
     otlp_traces_endpoint collect_detailed_traces custom_histogram_buckets jit_monitor_.*
-    fail_on_environ_validation"""
+    fail_on_environ_validation structured_outputs_config reasoning_parser.*"""
 # These tune parts that our models lack, and do nothing in vLLM for any model that lacks them.
 FOR_OTHER_MODELS = """(.*_)?mm_.* .*media.* video_.* language_model_only encoder_cache_size .*mamba.*
     .*replayssm.* (gdn|kda)_.* engram_config sparse_indexer_topk_backend all2all_.* disable_sliding_window
@@ -47,12 +48,13 @@ HONOURED_IN_SERVER = """host port uds root_path middleware api_key allow.* .*ssl
     .*chat_template.* response_role fingerprint_.* max_tokenize_tokens sse_keep_alive_interval
     enable_(prompt_tokens_details|per_request_metrics|server_load_tracking|force_include_usage)
     enable_(tokenizer_info_endpoint|request_id_headers) anthropic_disabled_thinking_effort
-    .*supervisor.* endpoint_plugin_stop_timeout"""
+    .*supervisor.* endpoint_plugin_stop_timeout reasoning_effort_map return_tokens_as_token_ids
+    enable_auto_tool_choice tool_(call_parser|parser_plugin|strict_level) exclude_tools_.*"""
 FOR_OTHER_SERVERS = "trust_request_mm_kwargs mm_tensor_refs_config cohere_.* enable_flash_late_interaction"
 
 
 def unclassed(arguments, *classes):
-    patterns = [*UNSUPPORTED.values(), *" ".join(classes).split()]
+    patterns = [*UNSUPPORTED.values(), *SPEED_HINTS.values(), *" ".join(classes).split()]
     return [f.name for f in fields(arguments) if not any(re.fullmatch(p, f.name) for p in patterns)]
 
 
@@ -94,30 +96,17 @@ def test_every_flag_of_vllms_is_classed():
         "--enable-lora",
         "--max-lora-rank 64",
         "--lora-modules a=b",
-        '--speculative-config {"method":"ngram","num_speculative_tokens":2}',
         "--pipeline-parallel-size 2",
         "--decode-context-parallel-size 2",
-        "--enable-expert-parallel",
         "--kv-cache-dtype fp8",
         '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}',
         "--cpu-offload-gb 1",
         "--enable-return-routed-experts",
         "--logits-processors a:B",
         "--logprobs-mode processed_logprobs",
-        '--structured-outputs-config {"backend":"xgrammar"}',
-        "--reasoning-parser qwen3",
         "--skip-tokenizer-init",
         "--enable-prompt-embeds",
         "--scheduler-cls a.B",
-        "--async-scheduling",
-        "--enable-chunked-prefill",
-        "--no-scheduler-reserve-full-isl",
-        "--enable-prefix-caching",
-        "--block-size 16",
-        "--max-num-batched-tokens 512",
-        "--enable-mfu-metrics",
-        "--tool-call-parser hermes",
-        "--enable-auto-tool-choice",
         "--enable-scale-out",
         "--grpc",
         "--grpc-port 50051",
@@ -126,6 +115,40 @@ def test_every_flag_of_vllms_is_classed():
 def test_a_flag_that_cannot_be_honoured_is_refused_by_name(configure, flags):
     with pytest.raises(ValueError, match=f"{flags.split()[0].replace('--no-', '--')} .* can't be honoured"):
         configure(DEMO_MODEL, flags)
+
+
+def test_each_speed_hint_that_cannot_apply_gets_one_line_and_changes_nothing(configure):
+    hints = """--enable-expert-parallel,--async-scheduling,--enable-chunked-prefill,--enable-prefix-caching,
+        --no-scheduler-reserve-full-isl,--block-size 16,--max-num-batched-tokens 512,--enable-mfu-metrics,
+        --spec-method ngram,--spec-tokens 2""".split(",")  # noqa: SIM905
+    with mock.patch("vllm_prism.serving.engine_flags.logger") as logger:
+        config = configure(DEMO_MODEL, " ".join(hints))
+    warned = sorted(call.args[1].split()[0] for call in logger.warning.call_args_list)
+    assert warned == sorted(hint.split()[0].replace("--no-", "--") for hint in hints)
+    scheduler, cache = config.scheduler_config, config.cache_config
+    assert not (scheduler.enable_chunked_prefill or scheduler.async_scheduling or cache.enable_prefix_caching)
+    assert (
+        config.speculative_config is None
+        and scheduler.max_num_batched_tokens >= config.model_config.max_model_len
+    )
+
+
+@pytest.mark.slow
+def test_the_server_names_all_that_it_refuses_at_once_with_no_traceback():
+    flags = [
+        "--enable-lora",
+        "--kv-cache-dtype",
+        "fp8",
+        "--prism-final-width",
+        "0",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+    ]
+    done = subprocess.run([*VLLM, "serve", DEMO_MODEL, *flags], capture_output=True, text=True, timeout=200)
+    assert done.returncode and "Traceback" not in done.stdout + done.stderr
+    assert all(name in done.stderr for name in ("--enable-lora (", "--kv-cache-dtype (", "final_width: "))
 
 
 @pytest.mark.parametrize("variable", ["VLLM_USE_RUST_FRONTEND", "VLLM_ENABLE_COHERE_API"])
@@ -232,10 +255,10 @@ print("widths", *(report(output).settings[name] for name in ("initial_width", "f
         ({"presence_penalty": 0.5}, "presence_penalty"),
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"repetition_penalty": 1.1}, "repetition_penalty"),
-        ({"logit_bias": {5: 1.0}}, "logit_bias"),
+        ({"logit_bias": {5: float("nan")}}, "logit_bias"),
         ({"bad_words": ["pair"]}, "bad_words"),
-        ({"min_tokens": 2}, "min_tokens"),
-        ({"structured_outputs": StructuredOutputsParams(choice=["a", "b"])}, "structured_outputs"),
+        ({"allowed_token_ids": [-1]}, "allowed_token_ids"),
+        ({"structured_outputs": StructuredOutputsParams(regex="a" * 100_001)}, "structured_outputs"),
         ({"n": 65}, "n: "),
         ({"max_tokens": 5000}, "the largest max_tokens that fits is"),
         ({"extra_args": {"prism_final_widht": 2}}, "did you mean prism_final_width"),

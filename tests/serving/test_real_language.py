@@ -13,6 +13,7 @@ from vllm_prism import DEMO_MODEL, verify
 @pytest.fixture(scope="module")
 def smol_server(smol_in_our_layout, tmp_path_factory):
     flags = ["-O3", "--sampler", "prism", "--max-model-len", "768", "--kv-cache-memory-bytes", str(1 << 29)]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     with serve(
         smol_in_our_layout, tmp_path_factory.mktemp("smol_server"), *flags, OMP_NUM_THREADS="2"
     ) as server:

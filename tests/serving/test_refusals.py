@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm.entrypoints.openai.chat_completion.protocol import BatchChatCompletionRequest, ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
 from tests.serving.servers import (
     BATCH,
@@ -20,8 +21,8 @@ from tests.serving.servers import (
     user,
 )
 from vllm_prism.config.settings import MAX_TEMPLATE_CHARACTERS, Settings
-from vllm_prism.serving.admission import MAX_CHOICES, MAX_PLACEHOLDERS
 from vllm_prism.serving.http_requests import HONOURED_FIELDS
+from vllm_prism.serving.resolution import MAX_CHOICES, MAX_PLACEHOLDERS
 from vllm_prism.serving.routes import REFUSED_ROUTES
 
 REQUESTS = {CHAT: ChatCompletionRequest, COMPLETIONS: CompletionRequest, BATCH: BatchChatCompletionRequest}
@@ -46,24 +47,16 @@ REFUSED_FIELDS = {
     "presence_penalty": 0.5,
     "repetition_penalty": 1.1,
     "length_penalty": 2.0,
-    "logit_bias": {"5": 1.0},
     "prompt_logprobs": 0,
     "logprob_token_ids": [5],
-    "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "object"}}},
-    "structured_outputs": {"choice": ["a", "b"]},
     "guided_decoding_backend": "xgrammar",
     "guided_json": {"type": "object"},
-    "allowed_token_ids": [5],
     "bad_words": ["pair"],
-    "min_tokens": 2,
     "repetition_detection": {"max_pattern_size": 2, "min_count": 2},
     "use_beam_search": True,
     "early_stopping": True,
     "best_of": 2,
-    "tools": [TOOL],
-    "tool_choice": "required",
     "functions": [TOOL["function"]],
-    "reasoning_effort": "high",
     "thinking_token_budget": 8,
     "watermarking": True,
     "prompt_embeds": "AAAA",
@@ -96,8 +89,8 @@ def test_every_mounted_route_works_or_is_refused(server):
 
 
 def test_every_field_of_vllms_requests_is_classed():
-    fields = {name for request in REQUESTS.values() for name in request.model_fields}
-    assert fields - REFUSED_FIELDS.keys() == HONOURED_FIELDS
+    fields = {name for request in (*REQUESTS.values(), ResponsesRequest) for name in request.model_fields}
+    assert fields - {*REFUSED_FIELDS, "truncation", "previous_input_messages"} == HONOURED_FIELDS
 
 
 @pytest.mark.parametrize(("route", "stream"), CASES)

@@ -20,12 +20,16 @@ class Reader:
     Args:
         task: One of `TASKS`, or "auto".
         pattern: The user's `answer_pattern`.
+        is_verbatim: Each reply is one of a list of choices, and so its own answer.
     """
 
-    def __init__(self, task: str, question: str, pattern: str | None = None) -> None:
+    def __init__(
+        self, task: str, question: str, pattern: str | None = None, is_verbatim: bool = False
+    ) -> None:
         if task not in ("auto", *TASKS):
             raise ValueError(f"task must be one of auto, {', '.join(TASKS)}, not {task!r}")
         self._task = task
+        self._is_verbatim = is_verbatim
         self._question = Question(question)
         self.pattern = None if pattern is None else AnswerPattern(pattern)
         self._replies: dict[tuple[str, bool | None], Reply] = {}
@@ -37,6 +41,8 @@ class Reader:
 
     def read(self, replies: Sequence[Reply]) -> tuple[str, list[Answer | None]]:
         """The task, which is "prose" if most have no short answer, and the answers."""
+        if self._is_verbatim:
+            return "text", [reply.verbatim for reply in replies]
         # Beside a stated answer, a text that stops in mid-sentence is taken to be cut off.
         is_stated = any(reply.stated for reply in replies)
         voters = [reply for reply in replies if not (is_stated and reply.trails_off)]

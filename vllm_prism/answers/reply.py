@@ -47,7 +47,7 @@ class Reply:
     ) -> None:
         self._question = question
         self._is_end_known = is_cut_off is not None
-        whole = without_thinking(text)
+        self._reply = whole = without_thinking(text)
         self._text = first_turn(whole)
         earlier = before_new_question(self._text)
         if earlier and _has_answered(earlier):
@@ -116,6 +116,10 @@ class Reply:
             is_words = self._clear and self._clear.kind == "text" and not self.stated
             return (None if is_words else self._clear) or self._last_number
         return self._clear or self.whole
+
+    @property
+    def verbatim(self) -> Answer:
+        return Answer(self._reply.strip(), "text", self._reply.strip())
 
     @cached_property
     def whole(self) -> Answer | None:

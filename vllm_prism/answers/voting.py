@@ -72,12 +72,25 @@ def vote(
 
 
 class Ballots:
-    """The answers that some texts give. Unlike `vote`, this takes its arguments on trust."""
+    """The answers that some texts give. Unlike `vote`, this takes its arguments on trust.
 
-    def __init__(self, reader: Reader, texts: Sequence[str], are_cut_off: Sequence[bool | None]) -> None:
+    Args:
+        must_be_whole: One that was cut off has no answer, and loses to any that was not.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        texts: Sequence[str],
+        are_cut_off: Sequence[bool | None],
+        must_be_whole: bool = False,
+    ) -> None:
+        self._are_void = [must_be_whole and bool(is_cut_off) for is_cut_off in are_cut_off]
         self._replies = list(map(reader.reply, texts, are_cut_off))
         self._task, answers = reader.read(self._replies)
-        self._answers = {index: answer for index, answer in enumerate(answers) if answer}
+        self._answers = {
+            index: answer for index, answer in enumerate(answers) if answer and not self._are_void[index]
+        }
         self._notes = []
         if reader.pattern and reader.pattern.has_timed_out:
             self._notes.append("answer_pattern took too long, so some candidates were read without it")
@@ -100,7 +113,7 @@ class Ballots:
         for index in sorted(range(len(scores)), key=lambda index: (-scores[index], is_stub[index])):
             name = names.setdefault(keys[index], shown[index]) if index in keys else None
             groups.setdefault(name, []).append(index)
-        unanswered = groups.pop(None, [])
+        unanswered = sorted(groups.pop(None, []), key=self._are_void.__getitem__)
 
         def weight(members: Sequence[int]) -> float:
             return math.fsum(scores[index] for index in members) if method == "weighted" else len(members)

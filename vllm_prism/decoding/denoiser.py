@@ -7,7 +7,9 @@ from typing import NamedTuple
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.commit import COMMIT_RULES
+from vllm_prism.decoding.constraint import Constraint
 from vllm_prism.decoding.kv_cache import KVCache
+from vllm_prism.decoding.logit_edits import LogitEdit, LogitRules
 from vllm_prism.decoding.rows import Prediction, Rounds, Row
 from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import StopChecker
@@ -22,15 +24,24 @@ class _Group(NamedTuple):
 
 
 class Denoiser:
-    """`num_computed_tokens` counts the positions of all the rows that it has asked for."""
+    """Denoises the trajectories of one search.
 
-    def __init__(self, settings: Settings, canvas: Canvas, stops: StopChecker) -> None:
+    Attributes:
+        constraint: The grammar that they are held to, if any. Set it before the first step.
+        num_computed_tokens: The positions of all the rows that it has asked for.
+    """
+
+    def __init__(
+        self, settings: Settings, canvas: Canvas, stops: StopChecker, logit_rules: LogitRules
+    ) -> None:
         self._settings = settings
         self._rule = COMMIT_RULES[settings.commit_by]
         self._share, self._remainder = divmod(settings.block_length, settings.steps_per_block)
         self._canvas = canvas
         self._stops = stops
         self._frozen_prompt: KVCache | None = None
+        self._logit_rules = logit_rules
+        self.constraint: Constraint | None = None
         self.num_computed_tokens = 0
 
     def step(self, trajectories: list[Trajectory], threshold: float, look_ahead: bool) -> Rounds[None]:
@@ -52,7 +63,7 @@ class Denoiser:
         predictions = yield rows
         in_doubt = []
         for group, row, prediction in zip(groups, rows, predictions, strict=True):
-            confidence = max(prediction.top_probabilities[: row.num_sampled])
+            confidence = max(prediction.top_probabilities[: 1 if self.constraint else row.num_sampled])
             is_unconfident = confidence < self._settings.refresh_below
             if is_unconfident and not group.is_refresh:
                 in_doubt += group.members
@@ -118,6 +129,10 @@ class Denoiser:
             step=state.num_steps + 1,
             parent=state.cache if len(positions) < length else None,
         )
+        if self.constraint:
+            row.edits = [LogitEdit(0, 1, self.constraint.at(state.settled, len(state.changed)).allowed())]
+        if self._logit_rules.are_any:
+            row.edits = [*self._logit_rules.edits(row.reads, canvas.answer_start), *row.edits]
         if canvas.keeps_pages:
             row.cache = self._cache_of(row, state, group.is_refresh, origin)
         num_reusable = canvas.attention_start(state.block[0])
@@ -155,7 +170,11 @@ class Denoiser:
             if trajectory.is_greedy:
                 prediction = prediction.greedy_for(seed_index)
             quota = self._quota(state.steps_in_block)
-            if self._rule.uses_samples or quota not in chosen_by_quota:
+            if self.constraint:
+                chosen_by_quota[quota] = self._grammatical_run(
+                    state, prediction, seed_index, quota, threshold
+                )
+            elif self._rule.uses_samples or quota not in chosen_by_quota:
                 chosen_by_quota[quota] = self._rule.choose(prediction, seed_index, quota, threshold)
             chosen = chosen_by_quota[quota]
             if len(members) == 1:
@@ -168,6 +187,17 @@ class Denoiser:
                 states_by_outcome[outcome] = state.copy()
                 states_by_outcome[outcome].commit(chosen, prediction, seed_index, self._stops)
             trajectory.state = states_by_outcome[outcome]
+
+    def _grammatical_run(
+        self, state: DecodeState, prediction: Prediction, seed_index: int, quota: int, threshold: float
+    ) -> list[int]:
+        """The first mask was sampled under the grammar. Each next one must happen to suit it."""
+        assert self.constraint is not None
+        length = self._rule.run_length(prediction, seed_index, quota, threshold)
+        tokens = list(map(int, prediction.samples(seed_index)[0][:length]))
+        if not (length := self.constraint.at(state.settled, len(state.changed)).num_accepted(tokens)):
+            raise ValueError("the grammar allows no token that this model can write")
+        return list(range(length))
 
     def _quota(self, steps_in_block: int) -> int:
         """The fewest positions to commit, after this many steps in the current block."""

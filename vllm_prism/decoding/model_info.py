@@ -19,3 +19,4 @@ class ModelInfo:
     conventions: Conventions
     max_length: int
     external: "ModelInfo | RewardModelInfo | Judge | None" = None
+    num_logits: int = 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vllm_prism.decoding.kv_cache import KVCache
+from vllm_prism.decoding.logit_edits import LogitEdit
 
 
 @dataclass(slots=True)
@@ -24,6 +25,7 @@ class Row:
         cache: The KV cache that the row leaves; None if nothing is kept.
         parent: The earlier one that `cache` starts as a fork of; None if it starts empty.
         external: The row is for the external verifier, in its vocabulary.
+        edits: What to change in the logits of its reads.
     """
 
     tokens: array
@@ -37,6 +39,7 @@ class Row:
     cache: KVCache | None = None
     parent: KVCache | None = None
     external: bool = False
+    edits: Sequence[LogitEdit] = ()
 
     @classmethod
     def whole(cls, tokens: Sequence[int], read: int, external: bool = False) -> "Row":

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -13,13 +13,16 @@ from vllm_prism.decoding.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class StopParams:
-    """A request's own rules for ending, as `SamplingParams` names them."""
+    """A request's own rules for ending and for its tokens, as `SamplingParams` names them."""
 
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    min_tokens: int = 0
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
 
 
 class End(NamedTuple):
@@ -38,6 +41,7 @@ class StopChecker:
 
     Args:
         is_infill: The answer is a template, or has a suffix, so at `max_tokens` it is whole.
+        is_constrained: A grammar says where the answer may end.
     """
 
     def __init__(
@@ -47,6 +51,7 @@ class StopChecker:
         stops: StopParams,
         prefill: str,
         is_infill: bool = False,
+        is_constrained: bool = False,
     ) -> None:
         self._at_the_limit = End(settings.max_tokens, "filled" if is_infill else "length")
         self._vocabulary = vocabulary
@@ -57,7 +62,8 @@ class StopChecker:
         # In a template's hole, an end token is padding.
         if not stops.ignore_eos and settings.template is None:
             self._end_ids.update(vocabulary.end_ids)
-        is_boxed = settings.task == "math" and settings.answer_pattern is None and not is_infill
+        is_boxed = settings.task == "math" and settings.answer_pattern is None
+        is_boxed = is_boxed and not (is_infill or is_constrained or stops.min_tokens)
         self._ends_at_box = is_boxed and not stops.ignore_eos and not has_boxed_answer(prefill)
         # Decoding is slow, so it waits for a token that could complete a stop string or a box.
         self._last_characters = {string[-1] for string in stops.stop}
@@ -92,8 +98,7 @@ class StopChecker:
         text = self._decode(answer[: end.length - 1 if hides_last_token else end.length])
         if end.cause != "string":
             return text
-        matches = [(text.index(string), string) for string in self._stops.stop if string in text]
-        start, string = min(matches, key=lambda match: match[0] + len(match[1]))
+        start, string = min(self._stop_strings(answer, text), key=lambda match: match[0] + len(match[1]))
         return text[:start] + string if with_stop else text[:start]
 
     def _find_in_text(self, answer: array, checked: int) -> End | None:
@@ -108,9 +113,15 @@ class StopChecker:
 
     def _cause(self, answer: array) -> Literal["string", "box"] | None:
         text = self._decode(answer)
-        if any(string in text for string in self._stops.stop):
+        if self._stop_strings(answer, text):
             return "string"
         return "box" if self._ends_at_box and has_boxed_answer(self._prefill + text) else None
+
+    def _stop_strings(self, answer: array, text: str) -> list[tuple[int, str]]:
+        """Where each first occurs. As in vLLM, one that ends within `min_tokens` does not count."""
+        early = len(self._decode(answer[: self._stops.min_tokens])) if self._stops.min_tokens else 0
+        found = ((text.find(string, max(0, early - len(string) + 1)), string) for string in self._stops.stop)
+        return [(start, string) for start, string in found if start >= 0]
 
     def _decode(self, answer: array) -> str:
         return self._vocabulary.decode(answer, self._stops.skip_special_tokens)

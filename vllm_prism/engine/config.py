@@ -54,7 +54,7 @@ class PrismEngineConfig(VerifyAndUpdateConfig):
             warn_of_fallback(model)
         else:
             raise ValueError(f"vllm-prism runs on CUDA or CPU, not on {current_platform.device_type}.")
-        read_levels(vllm_config)
+        read_levels(model, vllm_config)
 
         vllm_config.parallel_config.worker_cls = worker
         scheduler.scheduler_cls = "vllm_prism.engine.core.scheduler.PrismScheduler"

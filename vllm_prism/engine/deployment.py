@@ -1,6 +1,7 @@
 """What an engine's operator and checkpoint settled before any request came."""
 
 import functools
+from typing import Any
 
 from transformers import AutoConfig
 from vllm.config import ModelConfig, VllmConfig
@@ -30,8 +31,8 @@ _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _vocabulary = functools.lru_cache(maxsize=8)(Vocabulary)
 
 
-def read_levels(vllm_config: VllmConfig) -> list[Level]:
-    """The server's settings and then the checkpoint's.
+def read_levels(model_config: ModelConfig, holder: Any) -> list[Level]:
+    """The server's settings, from a `VllmConfig` or `EngineArgs`, and then the checkpoint's.
 
     A generation config's top-level sampling values are left out: publishers wrote them for their own
     loops (Dream's has a temperature of 0). The operator's overrides of them count.
@@ -39,8 +40,7 @@ def read_levels(vllm_config: VllmConfig) -> list[Level]:
     Raises:
         SettingError: If a request that stated nothing could not be served.
     """
-    model_config = vllm_config.model_config
-    options = operator_options(vllm_config)
+    options = operator_options(holder)
     overrides = dict(model_config.override_generation_config)
     overrides["max_tokens"] = overrides.pop("max_new_tokens", None)
     for name in overrides.keys() - {*SAMPLING_FIELDS, CONFIG_KEY}:
@@ -48,7 +48,7 @@ def read_levels(vllm_config: VllmConfig) -> list[Level]:
     flags = {name: overrides.get(name) for name in SAMPLING_FIELDS} | settings_in(overrides)
     if options.has_verifier:
         flags.setdefault("verifier", "external")
-    flags |= settings_in(vllm_config.additional_config)
+    flags |= settings_in(holder.additional_config)
     server = checked_level(
         {name: value for name, value in flags.items() if name not in OperatorOptions.model_fields}
     )
@@ -73,7 +73,9 @@ def describe_model(vllm_config: VllmConfig) -> ModelInfo:
     config, tokenizer = model_config.hf_config, cached_tokenizer_from_config(model_config)
     external = _external_verifier(operator_options(vllm_config), model_config)
     vocabulary = _vocabulary(tokenizer, *config.control_ids(tokenizer))
-    return ModelInfo(vocabulary, config.conventions, model_config.max_model_len, external)
+    return ModelInfo(
+        vocabulary, config.conventions, model_config.max_model_len, external, model_config.get_vocab_size()
+    )
 
 
 def _external_verifier(

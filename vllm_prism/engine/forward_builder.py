@@ -11,6 +11,7 @@ import numpy as np
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.commit import COMMIT_RULES
+from vllm_prism.decoding.logit_edits import LogitEdit
 from vllm_prism.decoding.rows import Prediction, Row
 from vllm_prism.decoding.seeds import token_uniforms
 from vllm_prism.engine.attention.pages import PAGE_SIZE, Layout, pages_for
@@ -78,6 +79,7 @@ class ForwardBuilder[Owner]:
         self._packed_columns = bytearray()
         self._tokens, self._positions, self._reads, self._pages = (array("i") for _ in range(4))
         self._seeds = array("Q")
+        self._edits: list[LogitEdit] = []
         self._num_scratch_pages = 0
         self.copies: list[tuple[int, int]] = []
 
@@ -107,6 +109,8 @@ class ForwardBuilder[Owner]:
             self._options.append(options)
         counts = len(pages), len(row.tokens), row.length, len(row.reads), len(row.seeds), row.num_sampled
         self._packed_columns += _COLUMNS.pack(is_paged, *counts, row.step, row.shift, len(self._options) - 1)
+        for start, stop, change in row.edits:
+            self._edits.append(LogitEdit(len(self._reads) + start, len(self._reads) + stop, change))
         self._tokens += row.tokens
         self._positions += row.positions
         self._reads += row.reads
@@ -189,6 +193,7 @@ class ForwardBuilder[Owner]:
             wants_margin=any(options.wants_margin for options in self._options),
             # Only a verifier's row samples nothing.
             wants_verdict=not num_samples.all(),
+            edits=self._edits,
         )
 
     def unpack(self, output: PrismRunnerOutput) -> Iterator[tuple[Owner, Prediction | None]]:

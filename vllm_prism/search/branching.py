@@ -27,10 +27,12 @@ def choose_parents(survivors: list[Trajectory], target: int, settings: Settings)
         yield survivors[index]
 
 
-def choose_remasked(child: Trajectory, settings: Settings) -> list[int]:
-    """A few of its least confident tokens, by position in the answer."""
+def choose_remasked(child: Trajectory, settings: Settings, is_constrained: bool) -> list[int]:
+    """A few of its least confident tokens, or under a grammar its last, by position in the answer."""
     state = child.state
     pool = list(state.committed())
+    if is_constrained:
+        return pool[max(0, len(pool) - settings.remask_count) :]
     if settings.remask_by == "entropy":
         pool.sort(key=lambda offset: -state.entropies[offset])
     else:

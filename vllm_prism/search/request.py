@@ -10,7 +10,7 @@ class SearchRequest(BaseModel, frozen=True):
     """`question` is the last user turn, and `prefill` the start that it gives the reply.
 
     All prompts and choices that were asked for together have one `call_id`, and one share of the engine.
-    `layout` is the canvas's.
+    `layout` is the canvas's. With `is_verbatim`, the vote compares whole replies as they are.
     """
 
     call_id: str
@@ -20,3 +20,4 @@ class SearchRequest(BaseModel, frozen=True):
     prefill: str
     verifier_prompt: Prompt | None
     layout: list[int] = []
+    is_verbatim: bool = False

@@ -8,8 +8,10 @@ from vllm_prism.answers.extraction import Reader
 from vllm_prism.answers.voting import Ballots, Vote
 from vllm_prism.decoding import seeds
 from vllm_prism.decoding.canvas import Canvas
+from vllm_prism.decoding.constraint import Constraint, MatcherFactory
 from vllm_prism.decoding.denoiser import Denoiser
 from vllm_prism.decoding.kv_cache import KVCache
+from vllm_prism.decoding.logit_edits import LogitRules
 from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.decoding.rows import Rounds
 from vllm_prism.decoding.run_ahead import Outlook, RunAhead
@@ -39,20 +41,33 @@ class Search:
     """One search, for the `choice`-th of a request's `n` choices. An engine uses only its public members."""
 
     def __init__(
-        self, model: ModelInfo, prompt: Sequence[int], request: SearchRequest, stops: StopParams, choice: int
+        self,
+        model: ModelInfo,
+        prompt: Sequence[int],
+        request: SearchRequest,
+        stops: StopParams,
+        choice: int,
+        new_matcher: MatcherFactory | None = None,
     ) -> None:
         self._request = request
+        self._new_matcher = new_matcher
         self._settings = settings = request.settings
         self.canvas = Canvas(len(prompt), settings, model.conventions, request.layout)
         self._schedule = schedule_for(settings, self.canvas)
         self._paused = Paused(settings.quorum)
-        self._stops = StopChecker(model.vocabulary, settings, stops, request.prefill, bool(request.layout))
-        self._denoiser = Denoiser(settings, self.canvas, self._stops)
+        self._stops = StopChecker(
+            model.vocabulary, settings, stops, request.prefill, bool(request.layout), bool(new_matcher)
+        )
+        end_ids = [*model.vocabulary.end_ids, *stops.stop_token_ids]
+        rules = LogitRules(
+            model.num_logits, stops.logit_bias, stops.allowed_token_ids, end_ids, stops.min_tokens
+        )
+        self._denoiser = Denoiser(settings, self.canvas, self._stops, rules)
         self._run_ahead = RunAhead(self._denoiser, self.canvas, settings.initial_width)
         self._to_the_prune = Outlook(self._schedule.goes_on_unpruned, may_pause=settings.quorum > 0)
         self._to_the_end = self._to_the_prune._replace(may_go_on=lambda state: True)
         self._verifier = verifier_for(settings, model)(model, request.verifier_prompt)
-        self._reader = Reader(settings.task, request.question, settings.answer_pattern)
+        self._reader = Reader(settings.task, request.question, settings.answer_pattern, request.is_verbatim)
         self._trace = Trace(model.vocabulary, self.canvas) if settings.trace else None
 
         blank = DecodeState(prompt, self.canvas, model.vocabulary.mask_id)
@@ -91,6 +106,8 @@ class Search:
 
     def run(self) -> Rounds[Outcome]:
         wave = self._unfinished
+        if new_matcher := self._new_matcher:
+            self._denoiser.constraint = Constraint((yield lambda: [new_matcher() for _ in wave]))
         while True:
             wave = yield from self._explore_and_thin(wave)
             yield from self._refine(wave)
@@ -166,7 +183,7 @@ class Search:
     def _fork(self, parent: Trajectory, place: int) -> Trajectory:
         seed = seeds.derive(parent.seed, parent.state.num_steps, place)
         child = Trajectory(next(self._ids), seed, parent.state.copy(), parent.score)
-        remasked = choose_remasked(child, self._settings)
+        remasked = choose_remasked(child, self._settings, is_constrained=bool(self._new_matcher))
         child.state.remask([self.canvas.answer_start + offset for offset in remasked])
         self._num_forks += 1
         if self._trace:
@@ -193,7 +210,7 @@ class Search:
     def _ballots(self) -> Ballots:
         texts = [self._request.prefill + hypothesis.text for hypothesis in self._finished]
         are_cut_off = [hypothesis.end.cause == "length" for hypothesis in self._finished]
-        return Ballots(self._reader, texts, are_cut_off)
+        return Ballots(self._reader, texts, are_cut_off, must_be_whole=bool(self._new_matcher))
 
     def _count(self, ballots: Ballots) -> Vote:
         scores, settings = self._scores, self._settings

@@ -1,5 +1,6 @@
 """What a prompt asks, as a verifier is told it."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,21 +24,29 @@ class Conversation:
         prefill: The start that the prompt gives the reply.
         chat_template: The one that made the prompt, if that is not the model's own.
         notes: For the report.
+        tool_names: Of the tools that the request offers.
     """
 
     turns: list[Turn]
     prefill: str = ""
     chat_template: str | None = None
     notes: list[str] = field(default_factory=list)
+    tool_names: list[str] = field(default_factory=list)
 
     @classmethod
     def from_messages(
-        cls, messages: Sequence[Mapping[str, Any]], continues_last: bool, chat_template: str | None
+        cls, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], chat_template: str | None
     ) -> "Conversation":
-        turns = [Turn(message["role"], _text(message.get("content"))) for message in messages]
-        has_prefill = continues_last and turns and turns[-1].role == "assistant"
+        """`options` are the chat template's other arguments."""
+        turns = [
+            Turn(message["role"], _text(message.get("content")) + _calls(message)) for message in messages
+        ]
+        has_prefill = options.get("continue_final_message") and turns and turns[-1].role == "assistant"
         prefill = turns.pop().text if has_prefill else ""
-        return cls(turns, prefill, chat_template)
+        given = [Turn(name, _as_json(options[name])) for name in ("tools", "documents") if options.get(name)]
+        tools = [tool for tool in options.get("tools") or () if isinstance(tool, Mapping)]
+        names = [name for tool in tools if (name := tool.get("function", tool).get("name"))]
+        return cls(given + turns, prefill, chat_template, tool_names=names)
 
     @classmethod
     def from_prompt(cls, prompt: Sequence[int], vocabulary: Vocabulary) -> "Conversation":
@@ -97,3 +106,11 @@ def _text(content: str | list[Mapping[str, Any]] | None) -> str:
     if isinstance(content, list):
         return "\n".join(part.get("text", "") for part in content)
     return content or ""
+
+
+def _calls(message: Mapping[str, Any]) -> str:
+    return "".join(f"\n{_as_json(call.get('function', call))}" for call in message.get("tool_calls") or ())
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

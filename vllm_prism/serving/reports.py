@@ -1,6 +1,6 @@
 """The report on its way from the engine to a choice."""
 
-from typing import Any
+from typing import Any, Self
 
 from vllm.outputs import RequestOutput
 
@@ -15,6 +15,12 @@ class FinishReasonWithReport(str):
     """
 
     report: dict[str, Any]
+
+    @classmethod
+    def of(cls, reason: str, report: dict[str, Any]) -> Self:
+        carrier = cls(reason)
+        carrier.report = report
+        return carrier
 
 
 def report(output: RequestOutput, index: int = 0) -> SearchReport:

@@ -21,9 +21,6 @@ _REFUSALS = {
     "it reads next-token log-probabilities, which a diffusion model does not have": (
         *("/generative_scoring", "/v1/decisions", "/v1/systemone"),
     ),
-    "use /v1/chat/completions or /v1/completions": (
-        *("/v1/responses", "/v1/responses/{response_id}", "/v1/responses/{response_id}/cancel"),
-    ),
     "a search's settings and report can't pass between separate render and token servers": (
         *("/inference/v1/generate", "/inference/v1/abort_requests", "/inference/v1/render_fingerprint"),
         *("/v1/chat/completions/render", "/v1/completions/render"),

@@ -30,3 +30,10 @@ class CommitRule(ABC):
             confidences = self.confidences(prediction, seed_index)
             chosen += [index for index in masks if confidences[index] > threshold]
         return sorted(set(chosen))
+
+    def run_length(self, prediction: Prediction, seed_index: int, quota: int, threshold: float) -> int:
+        """How many masks commit if they must from the left: the `quota`, and those next that are sure."""
+        length, confidences = min(quota, prediction.num_sampled), self.confidences(prediction, seed_index)
+        while threshold < 1 and length < prediction.num_sampled and confidences[length] > threshold:
+            length += 1
+        return length

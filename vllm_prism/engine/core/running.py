@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 from vllm.v1.core.block_pool import BlockPool
@@ -16,6 +17,7 @@ from vllm_prism.decoding.rows import Prediction, Row
 from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import StopParams
 from vllm_prism.engine.attention.pages import PAGE_SIZE
+from vllm_prism.engine.core.grammars import Grammars
 from vllm_prism.engine.core.outbox import TokenLogprobs, token_logprobs
 from vllm_prism.engine.core.page_tables import PageTables
 from vllm_prism.engine.core.prefix_cache import find_prefix, publish_prefix
@@ -40,13 +42,23 @@ class RunningSearch:
         last_served: The engine step that last ran one of its rows.
     """
 
-    def __init__(self, waiting: WaitingRequest, model: ModelInfo, pool: BlockPool, threads: Executor) -> None:
+    def __init__(
+        self,
+        waiting: WaitingRequest,
+        model: ModelInfo,
+        pool: BlockPool,
+        threads: Executor,
+        grammars: Grammars,
+    ) -> None:
         self._waiting = waiting
         self.request, self.demand = waiting.request, waiting.demand
         self._stops = StopParams(
             **{field.name: getattr(waiting.params, field.name) for field in fields(StopParams)}
         )
-        self._search = Search(model, waiting.prompt, waiting.search, self._stops, waiting.choice)
+        new_matcher = (
+            partial(grammars.new_matcher, self.request) if self.request.use_structured_output else None
+        )
+        self._search = Search(model, waiting.prompt, waiting.search, self._stops, waiting.choice, new_matcher)
         self._options = RowOptions.of(waiting.search.settings, self._search.canvas, waiting.params.logprobs)
         self._pool = pool
         self._threads = threads

@@ -15,10 +15,12 @@ from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutp
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.metrics.stats import PrefixCacheStats, SchedulerStats
 from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_prism.answers import symbolic
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.engine.attention.pages import PAGE_SIZE, pages_for
+from vllm_prism.engine.core.grammars import GrammarError, Grammars
 from vllm_prism.engine.core.outbox import Outbox, TokenLogprobs
 from vllm_prism.engine.core.running import Predictions, RunningSearch
 from vllm_prism.engine.core.shares import Call, Demand, Shares
@@ -33,8 +35,8 @@ from vllm_prism.verifiers.judges.base import Judge, VerifierError
 
 logger = init_logger(f"vllm.{__name__}")
 
-# For deferred work, which mostly waits on another process.
-_NUM_THREADS = 32
+# For deferred work, which mostly waits on another process, or compiles a grammar.
+_NUM_THREADS = 64
 # The longest that a new request waits for an engine with nothing to compute.
 _IDLE_SECONDS = 0.005
 
@@ -65,6 +67,7 @@ class PrismScheduler(SchedulerInterface):
         self,
         vllm_config: VllmConfig,
         kv_cache_config: KVCacheConfig,
+        structured_output_manager: StructuredOutputManager,
         include_finished_set: bool = False,
         collect_stats: bool = False,
         **unused: Any,
@@ -80,6 +83,7 @@ class PrismScheduler(SchedulerInterface):
         )
         self._num_pages = self.pool.get_num_free_blocks()
         self._threads = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="prism-deferred")
+        self._grammars = Grammars(structured_output_manager, self._model)
         symbolic.warm_up()
         if isinstance(judge := self._model.external, Judge):
             judge.start()
@@ -224,7 +228,9 @@ class PrismScheduler(SchedulerInterface):
         request = waiting.request
         if self._collect_stats:
             request.record_event(EngineCoreEventType.SCHEDULED)
-        search = waiting.preempted or RunningSearch(waiting, self._model, self.pool, self._threads)
+        search = waiting.preempted or RunningSearch(
+            waiting, self._model, self.pool, self._threads, self._grammars
+        )
         self._running[request.request_id], search.last_served = search, self._step - 1
         if waiting.preempted:
             # Its limit is of another time.
@@ -331,7 +337,7 @@ class PrismScheduler(SchedulerInterface):
         if isinstance(judge := self._model.external, Judge):
             judge.close()
 
-    # There are no encoders, grammars or drafts.
+    # There are no encoders or drafts, and a row carries its own bitmask.
     def reset_encoder_cache(self) -> None: ...
     def get_grammar_bitmask(self, scheduler_output: Any) -> None: ...
     def update_draft_token_ids(self, draft_token_ids: Any) -> None: ...
@@ -339,6 +345,8 @@ class PrismScheduler(SchedulerInterface):
 
 
 def _failure(request: Request, error: Exception) -> EngineCoreOutput:
+    if isinstance(error, GrammarError):
+        return _error_output(request, "validation_error", str(error))
     if isinstance(error, VerifierError):
         logger.error("The verifier failed for request %s: %s", request.request_id, error)
         return _error_output(request, "verifier_failed", f"The verifier failed: {error}")

@@ -5,12 +5,12 @@ the step's vector: each such read's tokens and then their log-probabilities, and
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from vllm_prism.engine.sample.sampler import Head, SamplingMetadata
+from vllm_prism.engine.sample.sampler import SamplingMetadata
 
 _CHUNK_ELEMENTS = 1 << 24
 
@@ -21,13 +21,17 @@ class TokenRanker:
         self._chunk_size = max(1, _CHUNK_ELEMENTS // vocab_size)
 
     def __call__(
-        self, head: Head, hidden: torch.Tensor, sampled_tokens: torch.Tensor, metadata: SamplingMetadata
+        self,
+        logits_at: Callable[[torch.Tensor, np.ndarray], torch.Tensor],
+        hidden: torch.Tensor,
+        sampled_tokens: torch.Tensor,
+        metadata: SamplingMetadata,
     ) -> list[torch.Tensor]:
         assert metadata.ranked_reads is not None
         likeliest, ranks, starts = [], [], metadata.starts
         for start in range(0, len(metadata.ranked_reads), self._chunk_size):
             reads = metadata.ranked_reads[start : start + self._chunk_size]
-            logprobs = head(hidden[torch.from_numpy(reads)]).float().log_softmax(1)
+            logprobs = logits_at(hidden[torch.from_numpy(reads)], reads).float().log_softmax(1)
             logprobs.index_fill_(1, self._banned_ids, -math.inf)
             values, tokens = logprobs.topk(metadata.num_logprobs)
             likeliest.append(torch.cat([tokens.float(), values], 1).flatten())

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from vllm_prism.decoding.logit_edits import LogitEdit
+
 GREEDY_BELOW = 1e-5
 # The head wants many reads at once, but a CPU reduces them fastest in pieces that fit its cache.
 _CPU_PIECE_ELEMENTS = 1 << 20
@@ -25,6 +27,7 @@ class SamplingMetadata:
         uniforms: By sample, two numbers in [0, 1), each a row.
         wants_margin: Whether any row needs the gap between the top two probabilities.
         wants_verdict: Whether any row needs the probability of Yes.
+        edits: To the logits, with reads counted from the forward's first.
         ranked_reads: The reads that want log-probabilities, if any do.
         num_logprobs: Of how many likeliest tokens.
     """
@@ -34,6 +37,7 @@ class SamplingMetadata:
     uniforms: np.ndarray
     wants_margin: bool
     wants_verdict: bool
+    edits: Sequence[LogitEdit] = ()
     ranked_reads: np.ndarray | None = None
     num_logprobs: int = 0
 

@@ -15,6 +15,7 @@ from vllm_prism.engine.attention.kernel_attention import select_kernels
 from vllm_prism.engine.attention.pages import PageMemory
 from vllm_prism.engine.compilation import MAX_GRAPH_TOKENS, padded_sizes
 from vllm_prism.engine.messages import Forward
+from vllm_prism.engine.sample.editing import EditedHead
 from vllm_prism.engine.sample.kernel_sampler import KernelSampler
 from vllm_prism.engine.sample.output import SamplerOutput
 from vllm_prism.engine.sample.ranking import TokenRanker
@@ -72,15 +73,18 @@ class Execution:
         except BaseException:
             forget_unfinished_forward(self._model)
             raise
-        results = path.sampler(self._model.compute_logits, hidden, forward.sampling)
+        head, edited = self._model.compute_logits, None
+        if forward.sampling.edits:
+            edited = EditedHead(head, forward.sampling.edits, self._sampler_arguments[0], self._device)
+        results = path.sampler(edited.in_order() if edited else head, hidden, forward.sampling)
         if forward.sampling.wants_verdict and self._verdict_head is not None:
             num_reads = len(forward.layout.reads)
             verdicts = self._verdict_head(hidden)[:num_reads]
             SamplerOutput.of(results, num_reads).yes_probabilities.copy_(verdicts)
         if forward.sampling.ranked_reads is not None:
             tokens = SamplerOutput.of(results, len(forward.layout.reads)).sampled_tokens
-            rankings = self._ranker(self._model.compute_logits, hidden, tokens, forward.sampling)
-            return torch.cat([results, *rankings])
+            logits_at = edited.at if edited else lambda hidden, reads: head(hidden)
+            return torch.cat([results, *self._ranker(logits_at, hidden, tokens, forward.sampling)])
         return results
 
     def profile(self, memory: PageMemory) -> None:
