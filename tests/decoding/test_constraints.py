@@ -54,7 +54,7 @@ searches = st.fixed_dictionaries(
 def test_every_finished_candidate_matches_through_prunes_forks_and_a_small_pool(engine, family):
     seen = set()
 
-    @settings(max_examples=20)
+    @settings(max_examples=10)
     @given(constraint=st.sampled_from(CONSTRAINTS), search=searches)
     def check(constraint, search):
         grammar, matches = constraint

@@ -33,7 +33,8 @@ CALLABLES = {
     f"{ENTRYPOINTS}.llm:LLM.get_default_sampling_params": "self",
     "vllm.v1.engine.core_client:MPClient.start_engine_core_monitor": "self",
     f"{ENTRYPOINTS}.llm:LLM._run_engine": "self",
-    "vllm.engine.arg_utils:EngineArgs._set_default_chunked_prefill_and_prefix_caching_args": "self model_config",
+    "vllm.engine.arg_utils:EngineArgs._set_default_chunked_prefill_and_prefix_caching_args": "self "
+    "model_config",
     "vllm.sampling_params:SamplingParams._validate_structured_outputs": "self model_config "
     "structured_outputs_config tokenizer",
     "vllm.v1.structured_output:StructuredOutputManager._get_backend": "self backend_name",

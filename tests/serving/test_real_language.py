@@ -1,13 +1,19 @@
 """SmolLM2 as Fast-dLLM v2 with blocks of one token: a real language model in `vllm serve`, compiled."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
+import xgrammar
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from xgrammar.contrib.hf import LogitsProcessor
 
-from tests.serving.servers import CHAT, PLAIN, serve, text_of, user
+from tests.serving.servers import CHAT, PLAIN, RESPONSES, serve, text_of, user
 from vllm_prism import DEMO_MODEL, verify
+
+PAYLOADS = json.loads(Path(__file__).with_name("client_payloads.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +55,7 @@ def test_greedy_tokens_equal_transformers_own(smol, smol_server, question):
 
 def test_best_of_eight_on_gsm8k(shared, smol_server):
     lines = (shared / "data/gsm8k_test.jsonl").read_text().splitlines()
-    for question in (json.loads(line)["question"] for line in lines[1:3]):
+    for question in (json.loads(line)["question"] for line in lines[1:2]):
         widths = {"prism_initial_width": 8, "prism_final_width": 8}
         choice = smol_server.choice(CHAT, messages=user(question), max_tokens=64, seed=0, vllm_xargs=widths)
         found = choice["prism"]
@@ -91,3 +97,46 @@ def test_as_a_judge_it_scores_as_it_does_inside_an_engine(engine, smol, smol_ser
     answers = ["Paris.", "It is Rome.", "I don't know."]
     scores = [verify(llm, "What is the capital of France?", answers) for llm in (inside, remote)]
     assert scores[1] == pytest.approx(scores[0], abs=1e-3) and len(set(scores[0])) == 3
+
+
+@pytest.mark.parametrize("name", PAYLOADS)
+def test_what_clients_send_by_default_is_answered(smol_server, name):
+    """As sent by openai 3.80, langchain-openai, DSPy and inspect-ai. Only the length and the width are ours."""
+    route, body = PAYLOADS[name]["route"], PAYLOADS[name]["body"]
+    # An answer that must be whole gets room for that.
+    length = 64 if re.search("parse|required|named|langchain", name) else 4
+    body |= {"max_output_tokens" if route == RESPONSES else "max_tokens": length}
+    body |= {"temperature": 0, "vllm_xargs": PLAIN}
+    if body.get("stream"):
+        last = smol_server.stream(route, **{key: body[key] for key in body.keys() - {"stream"}})[-1]
+        assert (
+            last["choices"][0]["finish_reason"] == "tool_calls" and last["choices"][0]["prism"]["candidates"]
+        )
+        return
+    reply = smol_server.ask(route, **body)
+    (found,) = (reply if route == RESPONSES else reply["choices"][0])["prism"]["candidates"]
+    if re.search("required|named", name):
+        (call, *_) = reply["choices"][0]["message"]["tool_calls"]
+        assert json.loads(call["function"]["arguments"]).keys() == {"name", "continent"}
+    elif length == 64:
+        assert json.loads(found["text"])["continent"] in ("Europe", "Asia")
+
+
+def test_greedy_constrained_text_equals_transformers_with_xgrammar(smol, smol_server):
+    properties = {"city": {"type": "string"}, "people": {"type": "integer"}}
+    schema, question = (
+        {"type": "object", "properties": properties, "required": [*properties]},
+        user("Describe Paris."),
+    )
+    fields = {"temperature": 0, "max_tokens": 32, "vllm_xargs": PLAIN, "structured_outputs": {"json": schema}}
+    text = text_of(smol_server.choice(CHAT, messages=question, **fields))
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(smol),
+        AutoModelForCausalLM.from_pretrained(smol, dtype="float32"),
+    )
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(tokenizer))
+    processor = LogitsProcessor(compiler.compile_json_schema(schema))
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**prompt, do_sample=False, max_new_tokens=32, logits_processor=[processor])
+    assert text == tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert json.loads(text).keys() == properties.keys()

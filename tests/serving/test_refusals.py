@@ -17,6 +17,7 @@ from tests.serving.servers import (
     MESSAGES,
     PLAIN,
     QUESTION,
+    RESPONSES,
     body_for,
     user,
 )
@@ -28,9 +29,10 @@ from vllm_prism.serving.routes import REFUSED_ROUTES
 REQUESTS = {CHAT: ChatCompletionRequest, COMPLETIONS: CompletionRequest, BATCH: BatchChatCompletionRequest}
 CASES = [(CHAT, False), (CHAT, True), (COMPLETIONS, False), (COMPLETIONS, True), (BATCH, False)]
 
+STORED = "/v1/responses/{response_id}"
 # The body of a POST, or None for a GET.
 WORKING_ROUTES = {
-    **{route: body_for(route) for route in (CHAT, COMPLETIONS, BATCH, MESSAGES)},
+    **{route: body_for(route) for route in (CHAT, COMPLETIONS, BATCH, MESSAGES, RESPONSES)},
     "/invocations": body_for(COMPLETIONS),
     "/v1/messages/count_tokens": {"model": "test", "messages": user()},
     "/tokenize": {"prompt": QUESTION},
@@ -77,7 +79,8 @@ SPELLINGS = {"return_mm_kwargs": "mm_payload", "use_beam_search": "beam.search"}
 
 def test_every_mounted_route_works_or_is_refused(server):
     mounted = set(re.findall(r"Route: (\S+), Methods", server.log.read_text()))
-    assert mounted == WORKING_ROUTES.keys() | REFUSED_ROUTES.keys()
+    assert mounted == WORKING_ROUTES.keys() | REFUSED_ROUTES.keys() | {STORED, f"{STORED}/cancel"}
+    assert server.http.get(STORED.format(response_id="resp_1")).status_code == 404
 
     for path, body in WORKING_ROUTES.items():
         response = server.http.get(path) if body is None else server.post(path, body)
