@@ -29,6 +29,8 @@ CASES: dict[str, tuple[Shape, dict[str, Any]]] = {
     "llada-eager": (checkpoints.LLADA_8B, {"enforce_eager": True}),
     "dream": (checkpoints.DREAM_7B, {}),
     "llada2": (checkpoints.LLADA2_MINI, {}),
+    "sdar": (checkpoints.SDAR_8B, {}),
+    "mdlm": (checkpoints.MDLM_06B, {}),
 }
 ONE = {"initial_width": 1, "final_width": 1}
 

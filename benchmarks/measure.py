@@ -49,14 +49,15 @@ class Measurement:
 
     def flops(self, shape: Shape) -> float:
         """Of the matrix products that the steps need, those of attention included. Padding does not count."""
-        projections = 2 * shape.hidden * (shape.hidden + 2 * shape.kv_width)
-        rest = 2 * shape.hidden * (shape.hidden + 3 * shape.active_mlp)
+        width = shape.heads * shape.head_size
+        projections = 2 * shape.hidden * (width + 2 * shape.kv_width)
+        rest = 2 * shape.hidden * (width + 3 * shape.active_mlp)
         total = 0
         for layout in self.layouts:
             visible = (
                 layout.key_lengths.repeat(layout.query_lengths) if layout.visible is None else layout.visible
             )
-            by_token = rest + 4 * shape.hidden * visible.astype(np.int64)
+            by_token = rest + 4 * width * visible.astype(np.int64)
             total += shape.layers * projections * len(by_token) + (shape.layers - 1) * int(by_token.sum())
             total += int((by_token[layout.reads] + 2 * shape.hidden * shape.vocab).sum())
         return total

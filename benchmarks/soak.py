@@ -50,7 +50,7 @@ MISTAKES: list[dict[str, Any]] = [
     {"presence_penalty": 1},
     {"max_tokens": 10**6},
     {"prism_final_width": 2},
-    {"response_format": {"type": "json_object"}},
+    {"structured_outputs": {"regex": "("}},
     {"vllm_xargs": {"prism_final_widht": 2}},
     {"vllm_xargs": {"prism_initial_width": 10**9}},
 ]

@@ -1,6 +1,7 @@
 """The engine beside a plain uncached torch loop, on the same work in one run."""
 
 import argparse
+import functools
 import time
 from pathlib import Path
 from statistics import fmean
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.checkpoints import Shape, write_checkpoint
+from benchmarks.checkpoints import MDLM_06B, Shape, write_checkpoint
 from benchmarks.measure import (
     STANDARD_PROMPT_LENGTH,
     Measurement,
@@ -32,17 +33,34 @@ def llada2(folder: Path) -> None:
     _beside_plain_loop(Shape("llada2"), folder, ("exact",))
 
 
-def _beside_plain_loop(shape: Shape, folder: Path, caches: tuple[str, ...]) -> None:
+def sdar(folder: Path) -> None:
+    _beside_plain_loop(Shape("sdar"), folder, ("exact",))
+
+
+def mdlm(folder: Path) -> None:
+    """At the published 0.6B's size, where the plain loop can afford only a short search."""
+    short = {"initial_width": 4, "final_width": 2, "max_tokens": 32, "prompt_length": 48}
+    _beside_plain_loop(MDLM_06B, folder, ("adaptive", "exact"), **short)
+
+
+def _beside_plain_loop(
+    shape: Shape,
+    folder: Path,
+    caches: tuple[str, ...],
+    prompt_length: int = STANDARD_PROMPT_LENGTH,
+    **changes: Any,
+) -> None:
     llm = engine_here(write_checkpoint(shape, folder))
-    runs = {cache: run_searches(llm, cache=cache) for cache in caches}
-    loop, prompt = PlainLoop(folder, torch.bfloat16), random_prompt(STANDARD_PROMPT_LENGTH, seed=0)
+    search = functools.partial(run_searches, llm, prompt_length=prompt_length, **changes)
+    runs = {cache: search(cache=cache) for cache in caches}
+    loop, prompt = PlainLoop(folder, torch.bfloat16), random_prompt(prompt_length, seed=0)
     start = time.perf_counter()
     plain = loop.search(prompt, loop.decode(prompt), runs["exact"].reports[0].settings, ignore_eos=True)
     seconds = time.perf_counter() - start
     print(f"{shape.family}, plain loop: {seconds:.1f} s, {plain.nfe} + {plain.verifier_calls} forwards")
     for cache, run in runs.items():
         print(f"  cache={cache}: {seconds / run.seconds:.2f}x; {describe(run, shape)}")
-        print(f"    replayed: {describe_host(run_searches(llm, replay=run, cache=cache))}")
+        print(f"    replayed: {describe_host(search(replay=run, cache=cache))}")
 
 
 def concurrent(folder: Path) -> None:
@@ -113,7 +131,7 @@ def describe_host(run: Measurement) -> str:
     )
 
 
-CASES = {case.__name__: case for case in (standard, llada2, concurrent, pairs, sums)}
+CASES = {case.__name__: case for case in (standard, llada2, sdar, mdlm, concurrent, pairs, sums)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -61,27 +61,41 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
     from vllm.platforms import current_platform
 
     from vllm_prism.engine.config import is_ours
+    from vllm_prism.engine.registry import refuse_rivals
+    from vllm_prism.models import FAMILIES
     from vllm_prism.models.checkpoint import refuse_adapter
     from vllm_prism.serving.engine_flags import StartRefused, check_engine_args
 
     # With no config, there is no telling whose model this is, and vLLM would only say that it is missing.
     if Path(self.model).is_dir() and not Path(self.model, "config.json").exists() and not self.hf_config_path:
         refuse_adapter(self.model, None)
-    model_config = create(*args, **kwargs)
     # Only once: vLLM goes on to write its defaults into these arguments, where they would look stated.
-    if not getattr(self, "prism_checked", False):
+    if getattr(self, "prism_checked", False):
+        return create(*args, **kwargs)
+    try:
+        model_config = create(*args, **kwargs)
+    except Exception as error:
         try:
-            check_engine_args(self, model_config, getattr(self, "prism_server_flags", {}))
-        except ValueError as error:
-            if hasattr(self, "prism_server_flags"):
-                raise StartRefused(str(error)) from None
-            raise
-        self.prism_checked = True
-        is_ours_on_cpu = is_ours(model_config) and current_platform.device_type == "cpu"
-        if is_ours_on_cpu and self.max_num_batched_tokens is None:
-            self.max_num_batched_tokens = max(
-                _CPU_TOKEN_BUDGET, model_config.max_model_len, self.max_num_seqs or 0
-            )
+            refuse_rivals([family.architecture for family in FAMILIES])
+        except ValueError as rivalry:
+            error.add_note(f"This may be the cause: {rivalry}")
+        raise
+    try:
+        refuse_rivals(model_config.architectures)
+        check_engine_args(self, model_config, getattr(self, "prism_server_flags", {}))
+    except ValueError as error:
+        if hasattr(self, "prism_server_flags"):
+            raise StartRefused(str(error)) from None
+        raise
+    self.prism_checked = True
+    if (
+        is_ours(model_config)
+        and current_platform.device_type == "cpu"
+        and self.max_num_batched_tokens is None
+    ):
+        self.max_num_batched_tokens = max(
+            _CPU_TOKEN_BUDGET, model_config.max_model_len, self.max_num_seqs or 0
+        )
     return model_config
 
 

@@ -97,12 +97,18 @@ def _add_intake(init: Callable[..., None], processor: Any, args: Any, kwargs: An
         wrapt.wrap_function_wrapper(processor.renderer, "render_chat_async", _render_chat_async)
 
 
-def _render_chat(render: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def _render_chat(render: Callable[..., Any], renderer: Any, args: Any, kwargs: Any) -> Any:
+    args = _as_the_publisher(renderer, *args)
     return _with_conversations(render(*args, **kwargs), *args, **kwargs)
 
 
-async def _render_chat_async(render: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+async def _render_chat_async(render: Callable[..., Any], renderer: Any, args: Any, kwargs: Any) -> Any:
+    args = _as_the_publisher(renderer, *args)
     return _with_conversations(await render(*args, **kwargs), *args, **kwargs)
+
+
+def _as_the_publisher(renderer: Any, conversations: Any, chat_params: Any, *rest: Any) -> tuple[Any, ...]:
+    return conversations, chat_params.with_defaults(renderer.model_config.hf_config.chat_defaults), *rest
 
 
 def _with_conversations(

@@ -6,14 +6,17 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerFast
 
-from vllm_prism import PrismParams, models, report
+from benchmarks.checkpoints import family_of
+from vllm_prism import PrismParams, report
 from vllm_prism.decoding.rows import Row
 from vllm_prism.decoding.vocabulary import Vocabulary
 from vllm_prism.engine.forward_builder import ForwardBuilder, RowOptions
 
 GOLDEN = Path(__file__).parent / "golden"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The engine's slowest tests take only the first four.
 FAMILIES = ("llada", "dream", "llada2", "fast_dllm")
+ALL_FAMILIES = (*FAMILIES, "sdar", "llada_moe", "qwen3_bd3lm", "qwen2_mdlm")
 
 
 def user(text):
@@ -24,7 +27,7 @@ def user(text):
 def load_vocabulary(family):
     """A golden checkpoint's tokenizer, and our vocabulary of it."""
     tokenizer = PreTrainedTokenizerFast.from_pretrained(GOLDEN / family)
-    config = models.FAMILIES[FAMILIES.index(family)].from_pretrained(GOLDEN / family)
+    config = family_of(family).from_pretrained(GOLDEN / family)
     return tokenizer, Vocabulary(tokenizer, *config.control_ids(tokenizer))
 
 
@@ -65,14 +68,20 @@ def copy_checkpoint(family, parent, **config_changes):
 
 
 @torch.inference_mode()
-def logits_of(llm, tokens):
+def logits_of(llm, tokens, block_length=32):
     """The logits at every position, from the engine's own runner."""
-    runner, batch, row = runner_of(llm), ForwardBuilder(4096), Row.whole(tokens, read=0)
-    row.reads = row.positions
+    runner, batch, row = (
+        runner_of(llm),
+        ForwardBuilder(4096),
+        Row.whole(tokens, read=0, reply_start=len(tokens)),
+    )
+    row.reads, family = row.positions, llm.model_config.hf_config.conventions
     batch.add(
         row,
         None,
-        RowOptions(attention_block=llm.model_config.hf_config.conventions.attention_block(32)),
+        RowOptions(
+            attention_block=family.attention_block(block_length), aligns_to_reply=family.aligns_to_reply
+        ),
         None,
     )
     hidden = runner.execution.path.hidden_states(batch.pack(), runner._memory)

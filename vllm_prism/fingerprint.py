@@ -94,7 +94,7 @@ def resumed(stated: Mapping[str, Any], reports: Iterable[Mapping[str, Any]]) -> 
     if not saved:
         return dict(stated)
     # A setting that is newer than the reports gets the value at which it changes nothing.
-    saved = PRESETS["paper"] | saved
+    saved = PRESETS["paper"] | {"prune_after": 1} | saved
     # A stated preset would rank above the saved values, and bring today's meaning with it.
     return {name: value for name, value in stated.items() if name != "preset"} | {"inherited": saved}
 

@@ -31,7 +31,7 @@ def register() -> None:
     """Teach transformers and vLLM the model families."""
     if not vllm_is_supported():
         return
-    from vllm_prism.engine.config import register_families
+    from vllm_prism.engine.registry import register_families
 
     register_families()
 

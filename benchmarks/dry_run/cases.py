@@ -14,6 +14,14 @@ TARGETS = {"launches": 120, "Python calls": 2500}
 # For every step.
 LIMITS = {"uploads": 2, "pageable uploads": 0}
 MODELS = {"llada": "LLADA_8B", "dream": "DREAM_7B", "llada2": "LLADA2_MINI", "fast_dllm": "FAST_DLLM_7B"}
+# These run on the larger card alone, with and without fp8.
+MORE_MODELS = {
+    "sdar": "SDAR_8B",
+    "sdar_moe": "SDAR_30B",
+    "llada_moe": "LLADA_MOE_7B",
+    "mdlm": "MDLM_06B",
+    "bd3lm": "BD3LM_06B",
+}
 _FOUR_BITS = ("compressed-w4a16", "awq", "gptq")
 QUANTIZATIONS = ("fp8", "compressed-fp8", *_FOUR_BITS)
 # A desktop's windows.
@@ -42,6 +50,7 @@ FULL = [
     # LLaDA2-mini's 30 GiB of weights fit the smaller card only quantized.
     *(Case(card, model) for card in CARDS for model in MODELS if (card, model) != ("4090", "llada2")),
     *(Case(card, model, scheme) for card in CARDS for model in list(MODELS)[:3] for scheme in QUANTIZATIONS),
+    *(Case("h100", model, scheme) for model in MORE_MODELS for scheme in (None, "fp8")),
     Case("4090", "dream", flags=("--attention-backend=TRITON_ATTN",)),
     Case("4090", "llada", prompt_length=2000),
 ]
@@ -52,7 +61,7 @@ def run_case(case: Case) -> Outcome:
     from benchmarks import checkpoints
     from benchmarks.dry_run.checkpoints import write_hollow_checkpoint
 
-    shape = getattr(checkpoints, MODELS[case.model])
+    shape = getattr(checkpoints, (MODELS | MORE_MODELS)[case.model])
     flags = [*case.flags, *(["--quantization", "fp8"] if case.quantization == "fp8" else [])]
     if (case.card, case.model) == ("h100", "llada2") and case.quantization in _FOUR_BITS:
         # vLLM would choose Humming's experts there, which only a real device can build.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engine.test_pages import TIGHT
-from tests.helpers import FAMILIES, GOLDEN, ask, complete, every_page_is_free, load_vocabulary
+from tests.helpers import ALL_FAMILIES, GOLDEN, ask, complete, every_page_is_free, load_vocabulary
 from tests.reference.network import Network
 from vllm_prism import PrismParams, report
 from vllm_prism.demo import problems
@@ -50,7 +50,7 @@ searches = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_every_finished_candidate_matches_through_prunes_forks_and_a_small_pool(engine, family):
     seen = set()
 
@@ -64,6 +64,7 @@ def test_every_finished_candidate_matches_through_prunes_forks_and_a_small_pool(
             "prune_margin": 0,
             "verifier": "random",
             "temperature": 1.5,
+            "prune_after": 1,
         }
         stated |= search | {"structured_outputs": StructuredOutputsParams(**grammar)}
         output, found = complete(engine(family), PROMPT, **stated)
@@ -126,7 +127,7 @@ def test_a_bias_moves_the_logits_of_its_own_request_alone(engine):
             assert own.logprob == pytest.approx(expected.log_softmax(0)[token].item(), abs=1e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_allowed_tokens_and_min_tokens_hold_for_every_candidate(engine, family):
     end = load_vocabulary(family)[1].end_ids[0]
     stated = {

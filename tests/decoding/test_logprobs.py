@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm import SamplingParams
 
-from tests.helpers import FAMILIES, GOLDEN, ask, complete, load_vocabulary
+from tests.helpers import ALL_FAMILIES, GOLDEN, ask, complete, load_vocabulary
 from tests.reference.network import Network
 from vllm_prism import PrismParams, report
 from vllm_prism.demo import problems
@@ -19,13 +19,13 @@ def logprobs_when_committed(family, candidate):
     for offset, step in enumerate(candidate.steps):
         pairs = zip(candidate.token_ids, candidate.steps, strict=True)
         seen = [token if own < step else vocabulary.mask_id for token, own in pairs]
-        logprobs = network(torch.tensor([PROMPT + seen]), 8)[
+        logprobs = network(torch.tensor([PROMPT + seen]), 8, reply_start=len(PROMPT))[
             0, len(PROMPT) + offset - network.shift
         ].log_softmax(0)
         yield logprobs.index_fill(0, torch.tensor(vocabulary.banned_ids(len(logprobs))), -torch.inf)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 @pytest.mark.parametrize("search", [{"sampler": "plain"}, {"initial_width": 4, "final_width": 4}], ids=str)
 def test_logprobs_are_those_of_the_committing_step(engine, family, search):
     # The reply ends where every family's attention block does.

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engine.test_pages import TIGHT
-from tests.helpers import FAMILIES, GOLDEN, ask, complete, every_page_is_free, load_vocabulary
+from tests.helpers import ALL_FAMILIES, FAMILIES, GOLDEN, ask, complete, every_page_is_free, load_vocabulary
 from tests.reference.network import Network
 from vllm_prism.demo import problems
 
@@ -31,8 +31,8 @@ def laid_out(family, parts, ending):
     return template, [own for text, count in [*parts, (ending, 0)] for own in encode(text) + [None] * count]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@settings(max_examples=12)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+@settings(max_examples=6)
 @given(parts=parts, ending=st.sampled_from(["", ".", " the end"]), search=searches)
 def test_fixed_text_survives_prunes_forks_and_a_small_pool(engine, family, parts, ending, search):
     template, layout = laid_out(family, parts, ending)
@@ -42,6 +42,7 @@ def test_fixed_text_survives_prunes_forks_and_a_small_pool(engine, family, parts
         "steps_per_block": 4,
         "remask_by": "random",
         "details": True,
+        "prune_after": 1,
     }
     output, found = complete(engine(family), PROMPT, template=template, **stated | search)
     for own in found.candidates:

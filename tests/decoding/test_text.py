@@ -4,17 +4,19 @@ from array import array
 
 import pytest
 
-from tests.helpers import FAMILIES, load_vocabulary, user
+from tests.helpers import ALL_FAMILIES, load_vocabulary, user
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.stopping import StopChecker, StopParams
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_message_is_framed_as_the_chat_template_frames_it(family):
     tokenizer, vocabulary = load_vocabulary(family)
     assert (
         vocabulary.chat_prompt("Hi")
-        == tokenizer.apply_chat_template(user("Hi"), add_generation_prompt=True)["input_ids"]
+        == tokenizer.apply_chat_template(user("Hi"), add_generation_prompt=True, enable_thinking=False)[
+            "input_ids"
+        ]
     )
 
 

@@ -28,7 +28,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from benchmarks.checkpoints import Shape, random_tensors, write_checkpoint
 from benchmarks.quantize import SCHEMES, quantize, state_quantization
-from tests.helpers import FAMILIES, GOLDEN
+from tests.helpers import GOLDEN
 from vllm_prism.engine.attention.kernel_attention import select_kernels
 from vllm_prism.models.decoder import DiffusionDecoder
 
@@ -47,9 +47,11 @@ NAMES = {
     "llada": ("model.transformer.blocks.0", "q_proj k_proj v_proj", "ff_proj up_proj", "ff_out"),
     "dream": QWEN,
     "fast_dllm": QWEN,
+    "sdar": QWEN,
+    "qwen3_bd3lm": QWEN,
     "llada2": (QWEN[0], "attention.query_key_value", *QWEN[2:]),
 }
-each_checkpoint = pytest.mark.parametrize(("family", "scheme"), [(f, s) for f in FAMILIES for s in SCHEMES])
+each_checkpoint = pytest.mark.parametrize(("family", "scheme"), [(f, s) for f in NAMES for s in SCHEMES])
 
 
 def configure(model=GOLDEN / "llada", **arguments):
@@ -100,8 +102,9 @@ def test_scales_and_packed_tensors_land_in_their_layers(quantized, family, schem
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_experts_tensors_land_in_its_place(quantized, scheme):
-    model, stored = quantized("llada2", scheme)
+@pytest.mark.parametrize("family", ["llada2", "llada_moe", "sdar_moe"])
+def test_each_experts_tensors_land_in_its_place(quantized, family, scheme):
+    model, stored = quantized(family, scheme)
     model.load_weights(stored.items())
     checked = set()
     for name, parameter in model.model.layers[1].mlp.experts.routed_experts.named_parameters(recurse=False):

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tests.helpers import FAMILIES, GOLDEN, complete, copy_checkpoint, logits_of
+from tests.helpers import ALL_FAMILIES, FAMILIES, GOLDEN, complete, copy_checkpoint, logits_of
 from tests.reference.network import Network
 from vllm_prism import verify
 
@@ -63,7 +63,7 @@ def adapted(engine, tmp_path_factory):
     return engine.__wrapped__("dream", prism_adapter=str(folder), **SMALL), folder
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_an_adapter_gives_pefts_logits(engine, tmp_path, family):
     expected = trained(family, tmp_path)
     assert (expected - logits_of(engine(family), TOKENS)).abs().max() > 0.1

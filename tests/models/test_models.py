@@ -237,11 +237,6 @@ def test_unimplemented_config_is_refused_by_name(tmp_path, family, change, named
         EngineArgs(model=str(copy_checkpoint(family, tmp_path, **change))).create_engine_config()
 
 
-def test_llada_moe_is_refused_by_name(published):
-    with pytest.raises(ValueError, match="LLaDAMoEModel is not supported"):
-        EngineArgs(model=str(published("LLaDA-MoE-7B-A1B"))).create_engine_config()
-
-
 @pytest.mark.parametrize(
     ("family", "task", "own"),
     [

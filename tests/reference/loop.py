@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.reference.network import Network
 from vllm_prism.answers.boxes import has_boxed_answer
+from vllm_prism.config.verifier_prompts import UNFINISHED
 from vllm_prism.decoding.seeds import derive, token_uniforms
 
 
@@ -41,10 +42,13 @@ class PlainLoop:
         self.network = Network(path, dtype, device, tensors)
         self.tokenizer = tokenizer = PreTrainedTokenizerFast.from_pretrained(path)
         added = tokenizer.get_added_vocab()
-        self.mask = next(added[name] for name in ("<|mdm_mask|>", "<|mask|>", "|<MASK>|") if name in added)
+        self.mask = next(
+            added[name] for name in ("<|mdm_mask|>", "<|mask|>", "|<MASK>|", "<|MASK|>") if name in added
+        )
         self.end_of_turn = next(
             added[name] for name in ("<|eot_id|>", "<|im_end|>", "<|role_end|>") if name in added
         )
+        self.also_ends = [added["<|endoftext|>"]] * self.network.config["model_type"].startswith("a2d")
         self.banned = [self.mask, *range(len(tokenizer), self.network.config["vocab_size"])]
         self.yes, self.no = (
             [ids[0] for form in forms for space in ("", " ") if len(ids := self.encode(space + form)) == 1]
@@ -67,7 +71,10 @@ class PlainLoop:
         self.length = len(prompt) + s.max_tokens
         if self.network.block_causal:
             self.seen_together = self.network.config.get("bd_size", s.block_length)
-            self.length = math.ceil(self.length / self.seen_together) * self.seen_together
+            self.origin = self.start if self.network.is_bd3lm else 0
+            if not self.network.is_bd3lm:
+                self.length = math.ceil(self.length / self.seen_together) * self.seen_together
+        self.clock_blocks = math.ceil(s.prune_after / s.block_length)
         self.blocks = self.all_blocks()
         canvas = [*prompt, *[self.mask] * (self.length - len(prompt))]
         paths = [Path(derive(s.seed, 0, index), canvas[:]) for index in range(s.initial_width)]
@@ -85,11 +92,12 @@ class PlainLoop:
 
     def thin_in_window(self, paths, result):
         s = self.s
-        refine_at, thin_at = (math.ceil(Fraction(str(share)) * s.steps_per_block) for share in s.window)
-        last_thinning = max(1, s.steps_per_block - refine_at) if s.initial_width > s.final_width else 0
+        steps = self.clock_blocks * s.steps_per_block
+        refine_at, thin_at = (math.ceil(Fraction(str(share)) * steps) for share in s.window)
+        last_thinning = max(1, steps - refine_at) if s.initial_width > s.final_width else 0
         last_prune = -math.inf
         for step in range(1, last_thinning + 1):
-            t, target = s.steps_per_block + 1 - step, math.inf
+            t, target = steps + 1 - step, math.inf
             if step == last_thinning:
                 target = s.final_width
             elif refine_at < t <= thin_at and step - last_prune >= s.prune_interval:
@@ -102,7 +110,8 @@ class PlainLoop:
     def thin_after_block(self, paths, result):
         s = self.s
         while len(paths) > s.final_width:
-            if behind := [path for path in paths if self.mask in path.tokens[self.start :][: s.block_length]]:
+            first = slice(self.start, self.start + self.clock_blocks * s.block_length)
+            if behind := [path for path in paths if self.mask in path.tokens[first]]:
                 unfinished = self.advance(behind, result)
                 paths = [path for path in paths if path not in behind or path in unfinished]
             elif len(paths := self.advance(paths, result, refresh=True)) > s.final_width:
@@ -122,7 +131,7 @@ class PlainLoop:
         starts = set(range(self.start, self.length, self.s.block_length))
         if self.network.block_causal:
             offsets = {self.network.shift, *range(0, self.seen_together, self.s.block_length)}
-            starts = {p for p in range(self.length) if p % self.seen_together in offsets}
+            starts = {p for p in range(self.length) if (p - self.origin) % self.seen_together in offsets}
         return [range(*ends) for ends in pairwise([*sorted(starts), self.length])]
 
     def step(self, paths, threshold, refresh):
@@ -134,7 +143,9 @@ class PlainLoop:
                 path.block, path.steps_in_block = block, 0
         masks = [[p for p in path.block if p >= self.start and path.tokens[p] == self.mask] for path in paths]
         if s.cache == "exact":
-            logits = self.batched([path.tokens[: self.visible(path)] for path in paths])
+            logits = self.batched(
+                [path.tokens[: self.visible(path)] for path in paths], lambda length: self.start
+            )
         else:
             logits = [self.cached(path, own, refresh) for path, own in zip(paths, masks, strict=True)]
 
@@ -161,6 +172,8 @@ class PlainLoop:
         quota = s.block_length // s.steps_per_block + (
             path.steps_in_block < s.block_length % s.steps_per_block
         )
+        if self.network.config["model_type"].startswith("a2d"):
+            quota = round(len(options) / max(1, s.steps_per_block - path.steps_in_block))
         order = sorted(options, key=lambda position: (-options[position][s.commit_by], position))
         probability = "sampled" if s.commit_by == "sampled" else "top"
         for rank, position in enumerate(order):
@@ -172,13 +185,20 @@ class PlainLoop:
     def visible(self, path):
         if not self.network.block_causal:
             return self.length if self.s.horizon == -1 else min(self.length, path.block.stop + self.s.horizon)
-        return math.ceil((path.block.stop - self.network.shift) / self.seen_together) * self.seen_together
+        num_blocks = math.ceil((path.block.stop - self.network.shift - self.origin) / self.seen_together)
+        return min(self.length, self.origin + num_blocks * self.seen_together)
 
-    def batched(self, rows):
+    def batched(self, rows, reply_start):
         logits = {}
-        for _, same in groupby(sorted(range(len(rows)), key=lambda i: len(rows[i])), lambda i: len(rows[i])):
+        for length, same in groupby(
+            sorted(range(len(rows)), key=lambda i: len(rows[i])), lambda i: len(rows[i])
+        ):
             same = list(same)
-            output = self.network(torch.tensor([rows[index] for index in same]), self.s.block_length)
+            output = self.network(
+                torch.tensor([rows[index] for index in same]),
+                self.s.block_length,
+                reply_start=reply_start(length),
+            )
             logits.update(zip(same, output, strict=True))
         return [logits[index] for index in range(len(rows))]
 
@@ -255,7 +275,7 @@ class PlainLoop:
             ends = [
                 i
                 for i, token in enumerate(answer)
-                if token in (self.end_of_turn, self.tokenizer.eos_token_id)
+                if token in (self.end_of_turn, self.tokenizer.eos_token_id, *self.also_ends)
             ]
             answer, is_finished = (answer[: ends[0]], True) if ends else (answer, is_finished)
             if self.s.task == "math" and has_boxed_answer(self.decode(answer)):
@@ -270,7 +290,13 @@ class PlainLoop:
     def prune(self, paths, target, result):
         s = self.s
         result.verifier_calls += len(paths)
-        scores = self.verify([self.finished_text(path.guess, force=True) for path in paths])
+        texts = [self.finished_text(path.guess, force=True) for path in paths]
+        if self.network.block_causal and s.prune_at == "block":
+            texts = [
+                text + UNFINISHED * (self.finished_text(path.guess) is None)
+                for text, path in zip(texts, paths, strict=True)
+            ]
+        scores = self.verify(texts)
         ranking = sorted(range(len(paths)), key=lambda index: -scores[index])
         num_close = sum(score > max(scores) - s.prune_margin for score in scores)
         survivors = [paths[index] for index in ranking[: min(max(s.survivors, num_close), target)]]
@@ -293,7 +319,9 @@ class PlainLoop:
         read = -1
         if s.verifier_readout == "mask":
             rows, read = [[*row, self.mask, self.end_of_turn] for row in rows], -2 - self.network.shift
-        verdicts = [logits[read].float() for logits in self.batched(rows)]
+        verdicts = [
+            logits[read].float() for logits in self.batched(rows, lambda length: length - 2 * (read < -1))
+        ]
         scores = [torch.sigmoid(logits[self.yes].max() - logits[self.no].max()).item() for logits in verdicts]
         # Equal texts score alike but for rounding, which must not decide between them.
         return [scores[texts.index(text)] for text in texts]

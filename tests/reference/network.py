@@ -22,6 +22,8 @@ RENAMES = {
     "self_attn.": "",
     "attention.": "",
     "mlp.": "",
+    "query_layernorm": "q_norm",
+    "key_layernorm": "k_norm",
 }
 
 
@@ -36,17 +38,19 @@ class Network:
             self.weights[name.removeprefix("model.")] = tensor.to(device, dtype)
         self.device = device
         self.shift = int(config["model_type"] in ("Dream", "Fast_dLLM_Qwen"))
-        self.block_causal = config["model_type"] in ("llada2_moe", "Fast_dLLM_Qwen")
+        self.is_bd3lm = "bd3lm" in config.get("diffusion_type", Path(path).name)
+        self.block_causal = self.is_bd3lm or config["model_type"].startswith(("llada2", "Fast_dLLM", "sdar"))
+        self.weights.setdefault("lm_head.weight", self.weights["embed_tokens.weight"])
         self.num_layers = config.get("n_layers") or config["num_hidden_layers"]
         self.num_heads = config.get("n_heads") or config["num_attention_heads"]
         self.head_size = config.get("head_dim") or self.weights["norm.weight"].numel() // self.num_heads
 
     @torch.inference_mode()
-    def __call__(self, tokens, block_length=32, positions=None, cache=None):
+    def __call__(self, tokens, block_length=32, positions=None, cache=None, reply_start=0):
         """Logits for [batch, n] tokens. With `cache`, a dict, they are `positions` of a longer canvas."""
         positions = torch.arange(tokens.shape[1]) if positions is None else torch.tensor(positions)
         tokens, positions = tokens.to(self.device), positions.to(self.device)
-        blocks = positions // self.config.get("bd_size", block_length)
+        blocks = (positions - reply_start * self.is_bd3lm) // self.config.get("bd_size", block_length)
         mask = blocks[None, :] <= blocks[:, None] if self.block_causal else None
         hidden = self.weights["embed_tokens.weight"][tokens]
         half = int(self.head_size * self.config.get("partial_rotary_factor", 1)) // 2
@@ -74,15 +78,13 @@ class Network:
         if prefix + "query_key_value.weight" in self.weights:
             heads = self.linear(hidden, prefix + "query_key_value").unflatten(2, (-1, self.head_size))
             query, key, value = heads.split([self.num_heads, *[self.config["num_key_value_heads"]] * 2], 2)
-            query, key = (
-                self.norm(query, prefix + "query_layernorm"),
-                self.norm(key, prefix + "key_layernorm"),
-            )
         else:
             query, key, value = (
                 self.linear(hidden, f"{prefix}{part}_proj").unflatten(2, (-1, self.head_size))
                 for part in "qkv"
             )
+        if prefix + "q_norm.weight" in self.weights:
+            query, key = self.norm(query, prefix + "q_norm"), self.norm(key, prefix + "k_norm")
         return (
             rotate(query.transpose(1, 2), *rotation),
             rotate(key.transpose(1, 2), *rotation),
@@ -102,22 +104,29 @@ class Network:
         return self.linear(gated, prefix + "down_proj")
 
     def experts(self, hidden, prefix):
-        config, flat = self.config, hidden.flatten(0, 1)
-        scores = F.linear(flat.float(), self.weights[prefix + "gate.weight"].float()).sigmoid()
+        flat = hidden.flatten(0, 1)
+        logits = F.linear(flat.float(), self.weights[prefix + "gate.weight"].float())
+        if prefix + "gate.expert_bias" in self.weights:
+            weights, chosen = self.grouped_route(logits.sigmoid(), prefix)
+            output = self.mlp(flat, prefix + "shared_experts.")
+        else:
+            (weights, chosen), output = logits.softmax(1).topk(self.config["num_experts_per_tok"]), 0 * flat
+            weights /= weights.sum(1, keepdim=True) if self.config["norm_topk_prob"] else 1
+        for expert in chosen.unique().tolist():
+            rows, slots = torch.where(chosen == expert)
+            own = self.mlp(flat[rows], f"{prefix}experts.{expert}.")
+            output.index_add_(0, rows, own * weights[rows, slots, None].to(flat.dtype))
+        return output.view_as(hidden)
+
+    def grouped_route(self, scores, prefix):
+        config = self.config
         groups = (scores + self.weights[prefix + "gate.expert_bias"]).unflatten(1, (config["n_group"], -1))
         best_groups = groups.topk(2).values.sum(2).topk(config["topk_group"]).indices
         is_dropped = groups.new_ones(groups.shape[:2], dtype=torch.bool).scatter(1, best_groups, False)
         candidates = groups.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
         chosen = candidates.topk(config["num_experts_per_tok"]).indices
         weights = scores.gather(1, chosen)
-        weights = (weights / weights.sum(1, keepdim=True) * config["routed_scaling_factor"]).to(flat.dtype)
-        output = self.mlp(flat, prefix + "shared_experts.")
-        for expert in chosen.unique().tolist():
-            rows, slots = torch.where(chosen == expert)
-            output.index_add_(
-                0, rows, self.mlp(flat[rows], f"{prefix}experts.{expert}.") * weights[rows, slots, None]
-            )
-        return output.view_as(hidden)
+        return weights / weights.sum(1, keepdim=True) * config["routed_scaling_factor"], chosen
 
 
 def rotate(heads, cos, sin):

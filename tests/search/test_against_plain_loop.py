@@ -4,13 +4,13 @@ import functools
 
 import pytest
 
-from tests.helpers import FAMILIES, GOLDEN, ask, complete
+from tests.helpers import ALL_FAMILIES, FAMILIES, GOLDEN, ask, complete
 from tests.reference.loop import PlainLoop
 from vllm_prism import DEMO_MODEL
 from vllm_prism.demo import problems
 
 QUESTION = "What is 2+3?"
-SMALL = {"initial_width": 6, "final_width": 3, "block_length": 12, "max_tokens": 29}
+SMALL = {"initial_width": 6, "final_width": 3, "block_length": 12, "max_tokens": 29, "prune_after": 1}
 PAPER = SMALL | {"preset": "paper", "prune_interval": 2}
 
 
@@ -27,7 +27,7 @@ def assert_same_search(model, question, output, found):
         assert [candidate.score for candidate in found.candidates] == pytest.approx(expected.scores, abs=1e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_the_papers_search_without_a_cache(engine, family):
     output, found = ask(engine(family), QUESTION, preset="paper", cache="exact", max_tokens=48, seed=0)
     assert found.forks and found.distinct > 1
@@ -93,3 +93,19 @@ def test_trained_model_with_its_early_ends_and_identical_rows(demo_llm, cache):
     for seed, problem in enumerate(problems(3, seed=1)):
         output, found = ask(demo_llm, problem["question"], final_width=8, cache=cache, seed=seed)
         assert_same_search(DEMO_MODEL, problem["question"], output, found)
+
+
+@pytest.mark.parametrize("family", ["sdar", "qwen3_bd3lm"])
+@pytest.mark.parametrize("length", [33, 64, 70])
+def test_the_clock_does_not_follow_the_attention_block(engine, family, length):
+    prompt = [97 + index * length % 26 for index in range(length)]
+    settings = {"initial_width": 4, "final_width": 2, "block_length": 4, "steps_per_block": 2, "trace": True}
+    output, found = complete(
+        engine(family), prompt, max_tokens=78, seed=length, remask_count=5, ignore_eos=True, **settings
+    )
+    expected = plain_loop(family).search(prompt, bytes(prompt).decode(), found.settings, ignore_eos=True)
+    assert [own.text for own in found.candidates] == expected.texts and output.outputs[
+        0
+    ].text in expected.texts
+    (pruned_at,) = [step["step"] for step in found.trace if step["scores"]]
+    assert sum(len(step["trajectories"][0]["commits"]) for step in found.trace[:pruned_at]) >= 64

@@ -8,8 +8,8 @@ from vllm_prism_patches.engine import _admit_before_starting
 
 from tests.helpers import runner_of, scheduler_of
 from vllm_prism import report
-from vllm_prism.serving import admission
-from vllm_prism.serving.http_requests import prepare_request
+from vllm_prism.serving import resolution
+from vllm_prism.serving.http_requests import PreparedRequest
 from vllm_prism.verifiers.prompt import VerifierPrompt
 
 
@@ -24,11 +24,11 @@ def test_a_request_is_resolved_once_and_its_verifier_prompt_built_once(demo_llm)
         return demo_llm.generate({"prompt_token_ids": prompt["prompt_token_ids"]}, params, use_tqdm=False)
 
     with (
-        mock.patch.object(admission, "resolve", wraps=admission.resolve) as resolve,
+        mock.patch.object(resolution, "resolve", wraps=resolution.resolve) as resolve,
         mock.patch.object(VerifierPrompt, "build", wraps=VerifierPrompt.build) as build,
     ):
-        prepare_request(request, processor.prism_admission, None)
-        (output,) = _admit_before_starting(generate, front_end, (prompt, request.prism_params, "0"), {})
+        params = PreparedRequest(request, processor.prism_admission, None).params_for(request)
+        (output,) = _admit_before_starting(generate, front_end, (prompt, params, "0"), {})
     assert report(output, 1).verifier_calls == 4
     assert resolve.call_count == build.call_count == 1
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from tests.helpers import FAMILIES, load_vocabulary, user
+from tests.helpers import ALL_FAMILIES, load_vocabulary, user
 from tests.serving.servers import CHAT
 from vllm_prism import PrismParams, report
 from vllm_prism.serving.conversation import Conversation
@@ -25,7 +25,7 @@ def shown_to_verifier(llm, messages, **options):
     return text, report(output).notes
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_prompt_that_a_client_rendered_is_read_by_its_markup(family):
     tokenizer, vocabulary = load_vocabulary(family)
 

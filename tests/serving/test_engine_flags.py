@@ -257,7 +257,7 @@ print("widths", *(report(output).settings[name] for name in ("initial_width", "f
         ({"repetition_penalty": 1.1}, "repetition_penalty"),
         ({"logit_bias": {5: float("nan")}}, "logit_bias"),
         ({"bad_words": ["pair"]}, "bad_words"),
-        ({"allowed_token_ids": [-1]}, "allowed_token_ids"),
+        ({"allowed_token_ids": [5], "stop_token_ids": [5], "min_tokens": 1}, "allowed_token_ids"),
         ({"structured_outputs": StructuredOutputsParams(regex="a" * 100_001)}, "structured_outputs"),
         ({"n": 65}, "n: "),
         ({"max_tokens": 5000}, "the largest max_tokens that fits is"),

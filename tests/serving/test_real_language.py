@@ -101,7 +101,7 @@ def test_as_a_judge_it_scores_as_it_does_inside_an_engine(engine, smol, smol_ser
 
 @pytest.mark.parametrize("name", PAYLOADS)
 def test_what_clients_send_by_default_is_answered(smol_server, name):
-    """As sent by openai 3.80, langchain-openai, DSPy and inspect-ai. Only the length and the width are ours."""
+    """As sent by openai, LangChain, DSPy and inspect-ai. Only the length and the sampler are ours."""
     route, body = PAYLOADS[name]["route"], PAYLOADS[name]["body"]
     # An answer that must be whole gets room for that.
     length = 64 if re.search("parse|required|named|langchain", name) else 4

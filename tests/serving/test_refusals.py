@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from vllm.entrypoints.openai.chat_completion.protocol import BatchChatCompletionRequest, ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
@@ -184,8 +184,8 @@ def test_a_misplaced_or_impossible_setting_is_refused(server, route, stream, fie
         (COMPLETIONS, {"max_completion_tokens": 8}, "max_completion_tokens: "),
         (COMPLETIONS, {"echo": True, "max_tokens": 0, "logprobs": 0}, "echo: "),
         (COMPLETIONS, {"prompt": [10**6], "stream": True}, "out of vocabulary"),
-        (MESSAGES, {"tools": [{"name": "add", "input_schema": {"type": "object"}}]}, "tools: "),
-        (MESSAGES, {"min_tokens": 2}, "min_tokens: "),
+        (MESSAGES, {"tools": [{"name": "add", "input_schema": {"type": "object"}}]}, "--tool-call-parser"),
+        (BATCH, {"tools": [TOOL]}, "tools: "),
     ],
     ids=lambda value: str(value)[:48],
 )
@@ -251,6 +251,8 @@ XARG_KEYS = st.sampled_from([*(f"prism_{name}" for name in Settings.model_fields
     xargs=st.dictionaries(XARG_KEYS, ODD_JSON, max_size=1),
 )
 def test_no_odd_value_is_a_server_error(server, case, fields, xargs):
+    # vLLM's own validator fails on any other type, for every model, before the plugin sees the request.
+    assume(isinstance(fields.get("structured_outputs"), dict | None))
     route, stream = case
     small = {"stream": stream, "max_tokens": 4, "vllm_xargs": {"prism_initial_width": 2} | xargs}
     response = server.post(route, body_for(route, **small | fields))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 
-from tests.helpers import FAMILIES, load_vocabulary
+from tests.helpers import ALL_FAMILIES, load_vocabulary
 from vllm_prism import DEMO_MODEL
 from vllm_prism.config.conventions import Conventions
 from vllm_prism.config.settings import Settings
@@ -79,7 +79,7 @@ def test_the_question_is_not_tokenized_again(question):
     assert prompt.pieces[0] == "Solution:\n"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_text_put_to_the_verifier_stays_text(family):
     tokenizer, vocabulary = load_vocabulary(family)
     controls = tokenizer.get_added_vocab()

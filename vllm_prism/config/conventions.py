@@ -15,6 +15,10 @@ class Conventions:
             from the prompt's first token. Otherwise it sees everything, and they start at the answer.
         trained_block: The block of that attention, if the checkpoint fixes it. Otherwise it is the
             request's `block_length`.
+        aligns_to_reply: Its attention blocks are counted from the prompt's end, so the first may be short,
+            and the last ends with the reply.
+        spreads_commits: A step's quota is the masks left over the steps left, not a fixed share of a block.
+        can_edit: Its checkpoints may have learnt to rewrite committed tokens.
         defaults: Settings that differ from the declared defaults.
         reference: From `max_tokens` and `task`, what `preset="reference"` adds for this family.
     """
@@ -22,6 +26,9 @@ class Conventions:
     shift: int = 0
     block_causal: bool = False
     trained_block: int | None = None
+    aligns_to_reply: bool = False
+    spreads_commits: bool = False
+    can_edit: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)
     reference: Callable[[int, str], Mapping[str, Any]] = lambda max_tokens, task: {}
 

@@ -19,6 +19,8 @@ _UPPER_BOUNDS = {"final_width": "initial_width", "survivors": "initial_width", "
 _DECLARED = Settings().model_dump(exclude={"steps_per_block", "commit_by", "verifier_prompt", "horizon"})
 # There is no canvas to size, so a generous limit costs nothing. It is that of LLaDA2's publisher.
 _BLOCK_CAUSAL = {"max_tokens": 2048}
+# The paper's is a block of LLaDA2. One prune can wait for a sentence or two more.
+_BLOCK_CAUSAL_CLOCK = {"window": 32, "block": 64}
 _OF_THE_WINDOW = ("window", "decay", "prune_interval")
 _WITH_A_WINDOW: dict[str, Any] = {
     "prune_at": "window",
@@ -29,7 +31,7 @@ _WITH_A_WINDOW: dict[str, Any] = {
     "early_commit": "refine",
 }
 _OF_A_SEARCH = {
-    *("prune_at", "prune_margin", "with_greedy"),
+    *("prune_at", "prune_after", "prune_margin", "with_greedy"),
     *("survivors", "decay", "window", "prune_interval", "branching", "quorum", "quorum_score", "vote"),
     *("remask_count", "remask_pool", "remask_by"),
     *("verifier", "verifier_prompt", "verifier_readout", "verifier_data", "question"),
@@ -54,6 +56,8 @@ def resolve(request: Level, inherited: Sequence[Level], family: Conventions) -> 
     levels = _with_preset([request, *inherited, of_family, _DECLARED], family)
     declared = levels.index(_DECLARED)
     levels.insert(declared, _implied(_merged(levels[:declared])))
+    if family.block_causal:
+        levels.insert(declared, {"prune_after": _BLOCK_CAUSAL_CLOCK[_merged(levels)["prune_at"]]})
     values = _merged(levels)
 
     if values["sampler"] == "plain":

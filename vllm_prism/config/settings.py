@@ -84,6 +84,9 @@ class Settings(_Options):
     prune_at: Literal["block", "window"] = "block"
     """Trajectories are scored and pruned once, when they have filled their first block; or several times,
     in the paper's `window`. Stating `window`, `decay` or `prune_interval` chooses that."""
+    prune_after: Count = 1
+    """The search's clock takes this many tokens, in whole blocks, for its first block. A block-causal model
+    shows the verifier no further, so there it is 64, and 32 with a `window`."""
     prune_margin: Share = 0.5
     """A prune keeps every trajectory that scores less than this below the best, as far as the width allows.
     So a verifier that can't tell them apart leaves a plain vote."""
@@ -123,6 +126,11 @@ class Settings(_Options):
     )
     """Which positions commit first: by top probability, the sampled token's probability, least entropy
     or the gap between the top two. Defaults to `top`, and to `sampled` for the plain sampler."""
+    edit_threshold: Share | None = None
+    """LLaDA2.1 rewrites a committed token of the current block when it samples another with a probability
+    above this. Unset, nothing is rewritten."""
+    max_edit_steps: Annotated[int, Field(ge=0, le=MAX_BLOCK_LENGTH)] = 16
+    """The most steps that only rewrite, once a block has no masks."""
 
     remask_count: Annotated[int, Field(ge=0, le=MAX_BLOCK_LENGTH)] = 2
     """How many committed tokens a forked child masks again."""

@@ -8,6 +8,9 @@ def _template(opening: str, question_label: str, answer_label: str, query: str) 
     )
 
 
+# Without this, a fair verifier says No to every beginning.
+UNFINISHED = " [...]\n(It goes on. Judge only whether it is right so far.)"
+
 DEFAULT_PROMPTS = {
     "auto": _template(
         "Check this reply.", "Question", "Reply", "Does the reply answer the question correctly?"

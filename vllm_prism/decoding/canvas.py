@@ -33,7 +33,13 @@ class Canvas:
         self.block_causal = family.block_causal
         self.attention_block = family.attention_block(settings.block_length)
         self._mode = settings.cache
-        self.length = self.attention_end(max(self.answer_end, prompt_length + len(layout)))
+        self.spreads_commits = family.spreads_commits
+        self.aligns_to_reply = family.aligns_to_reply
+        # A boundary between attention blocks.
+        self.attention_origin = prompt_length if family.aligns_to_reply else 0
+        self.length = max(self.answer_end, prompt_length + len(layout))
+        if not family.aligns_to_reply:
+            self.length = self.attention_end(self.length)
         self._horizon = self.length if settings.horizon == -1 else settings.horizon
         self._positions = array("i", range(self.length))
 
@@ -62,11 +68,15 @@ class Canvas:
 
     def attention_start(self, position: int) -> int:
         """The start of the attention block that holds `position`; `position` itself if there are none."""
-        return position - position % self.attention_block if self.block_causal else position
+        if not self.block_causal:
+            return position
+        return max(0, position - (position - self.attention_origin) % self.attention_block)
 
     def attention_end(self, position: int) -> int:
         """The next boundary between attention blocks, from `position` on; itself if there are none."""
-        return position + -position % self.attention_block if self.block_causal else position
+        if not self.block_causal:
+            return position
+        return position + (self.attention_origin - position) % self.attention_block
 
     def block_at(self, position: int) -> tuple[int, int]:
         """The start and end of the block that holds `position`."""
@@ -77,12 +87,14 @@ class Canvas:
         if position < origin + self.shift:
             return origin, origin + self.shift
         start = position - (position - origin) % self.block_length
-        return max(start, origin + self.shift), min(start + self.block_length, origin + self.attention_block)
+        return max(start, origin + self.shift), min(
+            start + self.block_length, origin + self.attention_block, self.length
+        )
 
     def attended(self, block: tuple[int, int]) -> int:
         """How many positions a step in `block` attends to."""
         if self.block_causal:
-            return self.attention_end(block[1] - self.shift)
+            return min(self.attention_end(block[1] - self.shift), self.length)
         return min(block[1] + self._horizon, self.length)
 
     @property

@@ -16,12 +16,14 @@ class ChatMarkup(NamedTuple):
     Attributes:
         opening: All that precedes a lone user's message, with any system prompt that the template adds.
         user_header: What stands just before both a first and a later user's message.
-        reply_header: What stands between a user's message and the reply.
+        reply_header: What stands between a user's message and the reply, with thinking turned off.
+        turn_change: The start of that, which stands there with thinking on too.
     """
 
     opening: str = ""
     user_header: str = ""
     reply_header: str = ""
+    turn_change: str = ""
 
 
 def learn_markup(tokenizer: Any, template: str | None) -> ChatMarkup:
@@ -29,11 +31,11 @@ def learn_markup(tokenizer: Any, template: str | None) -> ChatMarkup:
     if not (template or tokenizer.chat_template):
         return ChatMarkup()
 
-    def render(turns: Iterable[str]) -> str:
+    def render(turns: Iterable[str], is_thinking: bool = False) -> str:
         roles = ("user", "assistant")
         messages = [{"role": roles[i % 2], "content": text} for i, text in enumerate(turns)]
         # A verifier answers at once, so a template that offers a thinking turn is told to leave it out.
-        options = {"add_generation_prompt": True, "enable_thinking": False}
+        options = {"add_generation_prompt": True, "enable_thinking": is_thinking}
         return tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
 
     opening, message, reply_header = render([_FIRST]).partition(_FIRST)
@@ -48,7 +50,9 @@ def learn_markup(tokenizer: Any, template: str | None) -> ChatMarkup:
         tokenizer.encode(text, add_special_tokens=False)[::-1] for text in (opening, later or opening)
     ]
     header_ids = commonprefix(backwards)[::-1]  # noqa: RUF071
-    return ChatMarkup(opening, tokenizer.decode(header_ids, clean_up_tokenization_spaces=False), reply_header)
+    user_header = tokenizer.decode(header_ids, clean_up_tokenization_spaces=False)
+    with_thinking = render([_FIRST], is_thinking=True).partition(_FIRST)[2]
+    return ChatMarkup(opening, user_header, reply_header, commonprefix([reply_header, with_thinking]))  # noqa: RUF071
 
 
 def learn_exchange(tokenizer: Any) -> tuple[str, str, str]:

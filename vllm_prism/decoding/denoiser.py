@@ -8,6 +8,7 @@ from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.commit import COMMIT_RULES
 from vllm_prism.decoding.constraint import Constraint
+from vllm_prism.decoding.editing import EditingState
 from vllm_prism.decoding.kv_cache import KVCache
 from vllm_prism.decoding.logit_edits import LogitEdit, LogitRules
 from vllm_prism.decoding.rows import Prediction, Rounds, Row
@@ -99,6 +100,7 @@ class Denoiser:
                     key: Hashable = (
                         origin,
                         state.num_steps,
+                        state.block,
                         state.tokens[self._canvas.answer_start :].tobytes(),
                     )
                 else:
@@ -118,15 +120,17 @@ class Denoiser:
             positions = canvas.refreshed(state.block, state.num_reusable if can_reuse else 0)
         else:
             positions = canvas.stepped(state.block, state.masked, state.changed)
+        sampled = state.open_positions
         row = Row(
             tokens=_take(state.tokens, positions),
             positions=positions,
             length=length,
-            reads=state.masked + state.later_masks() if look_ahead else state.masked,
+            reads=sampled + state.later_masks() if look_ahead else sampled,
             shift=canvas.shift,
-            num_sampled=len(state.masked),
+            num_sampled=len(sampled),
             seeds=[trajectory.seed for trajectory in group.members],
             step=state.num_steps + 1,
+            reply_start=canvas.answer_start,
             parent=state.cache if len(positions) < length else None,
         )
         if self.constraint:
@@ -169,13 +173,19 @@ class Denoiser:
             state = trajectory.state
             if trajectory.is_greedy:
                 prediction = prediction.greedy_for(seed_index)
-            quota = self._quota(state.steps_in_block)
+            quota = self._quota(state)
             if self.constraint:
                 chosen_by_quota[quota] = self._grammatical_run(
                     state, prediction, seed_index, quota, threshold
                 )
+            elif isinstance(state, EditingState):
+                chosen_by_quota[quota] = self._fills_and_edits(
+                    state, prediction, seed_index, quota, threshold
+                )
             elif self._rule.uses_samples or quota not in chosen_by_quota:
-                chosen_by_quota[quota] = self._rule.choose(prediction, seed_index, quota, threshold)
+                # A step that looks ahead has also read the masks of later blocks.
+                masks = range(prediction.num_sampled)
+                chosen_by_quota[quota] = self._rule.choose(prediction, seed_index, quota, threshold, masks)
             chosen = chosen_by_quota[quota]
             if len(members) == 1:
                 state.commit(chosen, prediction, seed_index, self._stops)
@@ -199,10 +209,19 @@ class Denoiser:
             raise ValueError("the grammar allows no token that this model can write")
         return list(range(length))
 
-    def _quota(self, steps_in_block: int) -> int:
-        """The fewest positions to commit, after this many steps in the current block."""
-        share = self._share + (steps_in_block < self._remainder)
-        return share or 1
+    def _fills_and_edits(
+        self, state: EditingState, prediction: Prediction, seed_index: int, quota: int, threshold: float
+    ) -> list[int]:
+        masks = [index for index, position in enumerate(state.open_positions) if position in state.masked]
+        fills = self._rule.choose(prediction, seed_index, quota, threshold, masks)
+        return sorted(fills + state.edits(prediction, seed_index, self._settings.edit_threshold or 0))
+
+    def _quota(self, state: DecodeState) -> int:
+        """The fewest masks that its next step commits."""
+        num_taken = state.steps_in_block
+        if self._canvas.spreads_commits:
+            return round(len(state.masked) / max(1, self._settings.steps_per_block - num_taken)) or 1
+        return self._share + (num_taken < self._remainder) or 1
 
 
 def _take(tokens: array, positions: array) -> array:

@@ -26,6 +26,7 @@ class Row:
         parent: The earlier one that `cache` starts as a fork of; None if it starts empty.
         external: The row is for the external verifier, in its vocabulary.
         edits: What to change in the logits of its reads.
+        reply_start: The position after its prompt, from which some models count their attention blocks.
     """
 
     tokens: array
@@ -40,12 +41,20 @@ class Row:
     parent: KVCache | None = None
     external: bool = False
     edits: Sequence[LogitEdit] = ()
+    reply_start: int = 0
 
     @classmethod
-    def whole(cls, tokens: Sequence[int], read: int, external: bool = False) -> "Row":
+    def whole(cls, tokens: Sequence[int], read: int, external: bool = False, reply_start: int = 0) -> "Row":
         """A sequence that is computed in full, kept nowhere, and read at one position."""
         positions = array("i", range(len(tokens)))
-        return cls(array("i", tokens), positions, len(tokens), array("i", [read]), external=external)
+        return cls(
+            array("i", tokens),
+            positions,
+            len(tokens),
+            array("i", [read]),
+            external=external,
+            reply_start=reply_start,
+        )
 
 
 class Ranking(NamedTuple):

@@ -59,7 +59,7 @@ class DecodeState:
 
     def copy(self) -> "DecodeState":
         # Several times as quick as `copy.copy`, and it runs for each trajectory of a shared row.
-        twin = object.__new__(DecodeState)
+        twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin.tokens, twin.probabilities = self.tokens[:], self.probabilities[:]
         twin.top_probabilities, twin.entropies = self.top_probabilities[:], self.entropies[:]
@@ -80,16 +80,30 @@ class DecodeState:
     def starts_block(self) -> bool:
         return self.block != self._last_block
 
+    @property
+    def open_positions(self) -> array:
+        """Those that its next step samples at, and may write."""
+        return self.masked
+
     def later_masks(self) -> array:
         """The masks after the current block that a step can predict."""
         return self._masks(self.block[1], self._canvas.predicted(self.block))
 
     def commit(self, chosen: list[int], prediction: Prediction, seed_index: int, stops: StopChecker) -> None:
-        """Fill some masks with one seed's samples. `chosen` are indexes into `masked`, ascending."""
+        """Fill some masks with one seed's samples. `chosen` index `open_positions`, and ascend."""
+        self._write(chosen, prediction, seed_index)
+        # Copies of this state share the array.
+        self.masked = self.masked[:]
+        for index in reversed(chosen):
+            del self.masked[index]
+        if chosen[0] == 0:
+            self._move_to_first_mask(stops)
+
+    def _write(self, chosen: list[int], prediction: Prediction, seed_index: int) -> None:
         sampled_tokens, probabilities = prediction.samples(seed_index)
         self._last_block, self._steps_in_last_block = self.block, self.steps_in_block + 1
         self.num_steps += 1
-        self.changed = [self.masked[index] for index in chosen]
+        self.changed = list(map(self.open_positions.__getitem__, chosen))
         for index, position in zip(chosen, self.changed, strict=True):
             offset = position - self._canvas.answer_start
             self.tokens[position] = int(sampled_tokens[index])
@@ -99,12 +113,6 @@ class DecodeState:
             self.commit_steps[offset] = self.num_steps
             if prediction.ranks:
                 self.rankings[offset] = prediction.ranking(index, seed_index)
-        # Copies of this state share the array.
-        self.masked = self.masked[:]
-        for index in reversed(chosen):
-            del self.masked[index]
-        if chosen[0] == 0:
-            self._move_to_first_mask(stops)
 
     def remask(self, positions: list[int]) -> None:
         for position in positions:

@@ -97,7 +97,7 @@ class Vocabulary:
         return other
 
     def _learn_markup(self, template: str | None) -> None:
-        self.markup = opening, _, reply_header = learn_markup(self._tokenizer, template)
+        self.markup = opening, _, reply_header, _ = learn_markup(self._tokenizer, template)
         before, ids, self.lead_in = self.split_markup(opening)
         self.opening_ids = self.encode(before) + ids
         self.reply_header_ids = self._encode_markup(reply_header)

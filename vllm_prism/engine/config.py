@@ -1,17 +1,14 @@
-"""Registers the model families, and sets an engine up for them."""
+"""Sets an engine up for our model families."""
 
-import transformers
-from transformers.models.auto.tokenization_auto import REGISTERED_TOKENIZER_CLASSES
-from vllm import ModelRegistry
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from vllm.platforms import current_platform
 
 from vllm_prism.engine.attention.pages import PAGE_SIZE, pages_for
 from vllm_prism.engine.compilation import configure_compilation
 from vllm_prism.engine.cpu.notice import warn_of_fallback
 from vllm_prism.engine.deployment import read_levels
-from vllm_prism.models import FAMILIES, FamilyConfig
+from vllm_prism.models import FamilyConfig
 
 # A row can't be split, so the token budget must hold the longest. This keeps that affordable.
 DEFAULT_MAX_MODEL_LEN = 4096
@@ -21,19 +18,14 @@ def is_ours(model_config: ModelConfig | None) -> bool:
     return model_config is not None and isinstance(model_config.hf_config, FamilyConfig)
 
 
-def register_families() -> None:
-    for family in FAMILIES:
-        transformers.AutoConfig.register(family.model_type, family, exist_ok=True)
-        if family.local_tokenizer:
-            # By name alone: registered for the config too, it loses to remote code that is trusted.
-            REGISTERED_TOKENIZER_CLASSES[family.local_tokenizer.__name__] = family.local_tokenizer
-        ModelRegistry.register_model(family.architecture, "vllm_prism.models.decoder:DiffusionDecoder")
-        MODELS_CONFIG_MAP[family.architecture] = PrismEngineConfig
-
-
 class PrismEngineConfig(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_model_config(model_config: ModelConfig) -> None:
+        config = model_config.hf_config
+        config.read_name(model_config.model)
+        # The operator's verifier may still need what its own tokenizer is better without.
+        config.trusts_verifier = model_config.trust_remote_code or getattr(config, "trusts_verifier", False)
+        model_config.trust_remote_code &= not config.needs_no_trust
         if model_config.original_max_model_len in (None, -1):
             model_config.max_model_len = min(model_config.max_model_len, DEFAULT_MAX_MODEL_LEN)
 

@@ -89,7 +89,7 @@ def _external_verifier(
 
 
 def _describe_verifier(name: str, model_config: ModelConfig) -> ModelInfo | RewardModelInfo:
-    trust = model_config.trust_remote_code
+    trust = model_config.hf_config.trusts_verifier
     tokenizer = cached_get_tokenizer(name, tokenizer_mode="hf", trust_remote_code=trust)
     vocabulary = _vocabulary(tokenizer, -1, ())
     check_files(name, None)

@@ -36,6 +36,7 @@ class RowOptions(NamedTuple):
     wants_margin: bool = False
     first_slot_position: int = 0
     attention_block: int = 0
+    aligns_to_reply: bool = False
     num_logprobs: int = -1
 
     @classmethod
@@ -43,7 +44,14 @@ class RowOptions(NamedTuple):
         sampling = settings.temperature, settings.top_k, settings.top_p, settings.min_p
         wants_margin = COMMIT_RULES[settings.commit_by].uses_margins
         num_logprobs = -1 if logprobs is None else logprobs
-        return cls(*sampling, wants_margin, canvas.first_slot_position, canvas.attention_block, num_logprobs)
+        return cls(
+            *sampling,
+            wants_margin,
+            canvas.first_slot_position,
+            canvas.attention_block,
+            canvas.aligns_to_reply,
+            num_logprobs,
+        )
 
 
 class _Columns(NamedTuple):
@@ -58,6 +66,7 @@ class _Columns(NamedTuple):
     num_sampled: np.ndarray
     step: np.ndarray
     shift: np.ndarray
+    attention_origin: np.ndarray
     options_index: np.ndarray
 
 
@@ -108,7 +117,14 @@ class ForwardBuilder[Owner]:
         if not self._options or options is not self._options[-1]:
             self._options.append(options)
         counts = len(pages), len(row.tokens), row.length, len(row.reads), len(row.seeds), row.num_sampled
-        self._packed_columns += _COLUMNS.pack(is_paged, *counts, row.step, row.shift, len(self._options) - 1)
+        self._packed_columns += _COLUMNS.pack(
+            is_paged,
+            *counts,
+            row.step,
+            row.shift,
+            row.reply_start * options.aligns_to_reply,
+            len(self._options) - 1,
+        )
         for start, stop, change in row.edits:
             self._edits.append(LogitEdit(len(self._reads) + start, len(self._reads) + stop, change))
         self._tokens += row.tokens
@@ -127,7 +143,7 @@ class ForwardBuilder[Owner]:
         by_row = np.frombuffer(self._packed_columns, np.int64).reshape(len(self._owners), -1)
         self._columns = _Columns(*by_row.T.copy())
         options = np.array(self._options, np.float32).T.take(self._columns.options_index, axis=1)
-        params, (_, first_slot_position, attention_block, num_logprobs) = (
+        params, (_, first_slot_position, attention_block, _, num_logprobs) = (
             options[:4],
             options[4:].astype(np.int64),
         )
@@ -159,7 +175,8 @@ class ForwardBuilder[Owner]:
         visible = None
         if attention_block[0]:
             block = attention_block.repeat(rows.num_queries)
-            visible = np.minimum((positions // block + 1) * block, num_keys)
+            in_block = (positions - rows.attention_origin.repeat(rows.num_queries)) % block
+            visible = np.minimum(positions - in_block + block, num_keys)
 
         computed = starts + positions
         wanted = (row_starts - rows.shift).repeat(rows.num_reads) + self._reads

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from transformers import PreTrainedConfig
 
 from vllm_prism.config.conventions import Conventions
+from vllm_prism.models.routing import Routing
 
 
 class FamilyConfig(PreTrainedConfig):
@@ -13,22 +14,28 @@ class FamilyConfig(PreTrainedConfig):
     Attributes:
         architecture: The one entry of `architectures` that this family runs.
         end_of_turn: The token that closes a chat turn; no published config lists it.
+        also_ends: Any more tokens that end a reply, and that no config lists.
+        chat_defaults: The arguments with which the publisher renders the chat template.
         mask_spelling: The mask token, for a checkpoint whose config does not give its id.
         renames: Replacements, in order, from the decoder's tensor names to the checkpoint's.
         required: Options of the publisher's code, each with the values that the decoder implements.
         absent: The publisher's defaults, for keys that a config may leave out.
         local_tokenizer: Stands in for the tokenizer class of the same name that is remote code.
+        needs_no_trust: Its remote tokenizer is a slow copy of the built-in one of the same name.
         stores_fused_qkv: Queries, keys and values are one tensor in the checkpoint.
     """
 
     architecture: ClassVar[str]
     conventions: ClassVar[Conventions]
     end_of_turn: ClassVar[str]
+    also_ends: ClassVar[tuple[str, ...]] = ()
+    chat_defaults: ClassVar[dict[str, Any]] = {}
     mask_spelling: ClassVar[str] = "<|mask|>"
     renames: ClassVar[dict[str, str]] = {}
     required: ClassVar[dict[str, tuple[Any, ...]]] = {}
     absent: ClassVar[dict[str, Any]] = {}
     local_tokenizer: ClassVar[type | None] = None
+    needs_no_trust: ClassVar[bool] = False
     stores_fused_qkv: ClassVar[bool] = False
 
     rope_parameters: dict[str, Any] | None = None
@@ -54,6 +61,14 @@ class FamilyConfig(PreTrainedConfig):
         """The decoder's fields that the checkpoint spells another way, or implies."""
         return {}
 
+    @property
+    def routing(self) -> Routing | None:
+        """None for a dense model."""
+        return None
+
+    def read_name(self, name: str) -> None:
+        """Settle what only the checkpoint's name or path says."""
+
     def control_ids(self, tokenizer: Any) -> tuple[int, tuple[int, ...]]:
         """The mask token, and the tokens that end a reply, of which the first ends a chat turn."""
         added = tokenizer.get_added_vocab()
@@ -63,7 +78,7 @@ class FamilyConfig(PreTrainedConfig):
         if mask_id is None:
             raise ValueError("Neither the model's config nor its tokenizer names a mask token.")
         stated = getattr(self, "eos_token_id", None)
-        ends = [added.get(self.end_of_turn), tokenizer.eos_token_id]
+        ends = [added.get(self.end_of_turn), tokenizer.eos_token_id, *map(added.get, self.also_ends)]
         ends += stated if isinstance(stated, list) else [stated]
         return mask_id, tuple(dict.fromkeys(end for end in ends if end is not None))
 

@@ -1,4 +1,4 @@
-"""A layer's feed-forward part: Llama's, or LLaDA2's mixture of experts."""
+"""A layer's feed-forward part: Llama's, or a mixture of experts."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from vllm.model_executor.layers.fusion.fused_act_quant import maybe_fused_act_qu
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.platforms import current_platform
+
+from vllm_prism.models.routing import Routing
 
 
 class GatedMLP(nn.Module):
@@ -49,11 +51,12 @@ class GatedMLP(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    """Sigmoid routing among the best groups of experts, beside experts that every token uses."""
+    """As the config's `routing` describes."""
 
     def __init__(self, config: Any, quant_config: QuantizationConfig | None, prefix: str) -> None:
         super().__init__()
-        # The publisher routes in float32. A GPU gets the same from bfloat16 factors, by summing in float32.
+        routing: Routing = config.routing
+        # Publishers route in float32. A GPU gets the same from bfloat16 factors, by summing in float32.
         sums_in_float32 = current_platform.is_cuda_alike() and torch.get_default_dtype() == torch.bfloat16
         self.gate = GateLinear(
             config.hidden_size,
@@ -64,10 +67,20 @@ class MixtureOfExperts(nn.Module):
         )
         # That kernel is compiled for each number of tokens, and is for fewer than our steps hold.
         self.gate.allow_ll_bf16_gemm = False
-        self.gate.expert_bias = nn.Parameter(torch.empty(config.num_experts, dtype=torch.float32))
+        rule: dict[str, Any] = {}
+        if routing.groups:
+            self.gate.expert_bias = nn.Parameter(torch.empty(config.num_experts, dtype=torch.float32))
+            rule = {"scoring_func": "sigmoid", "e_score_correction_bias": self.gate.expert_bias}
+            rule |= {
+                "use_grouped_topk": True,
+                "num_expert_group": routing.groups,
+                "topk_group": routing.top_groups,
+            }
+        elif current_platform.device_type == "cpu":
+            rule = {"custom_routing_function": _softmax_top_k}
         self.shared_experts = None
-        if config.num_shared_experts:
-            width = config.moe_intermediate_size * config.num_shared_experts
+        if routing.num_shared:
+            width = config.moe_intermediate_size * routing.num_shared
             self.shared_experts = GatedMLP(
                 config, width, quant_config, f"{prefix}.shared_experts", reduce_results=False
             )
@@ -77,21 +90,25 @@ class MixtureOfExperts(nn.Module):
             top_k=config.num_experts_per_tok,
             hidden_size=config.hidden_size,
             intermediate_size=config.moe_intermediate_size,
-            renormalize=config.num_experts_per_tok > 1,
-            use_grouped_topk=True,
-            num_expert_group=config.n_group,
-            topk_group=config.topk_group,
-            scoring_func="sigmoid",
-            e_score_correction_bias=self.gate.expert_bias,
-            routed_scaling_factor=config.routed_scaling_factor,
+            renormalize=routing.renormalize,
+            routed_scaling_factor=routing.scale,
             router_logits_dtype=torch.float32,
             quant_config=quant_config,
             prefix=f"{prefix}.experts",
+            **rule,
         )
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         router_logits, _ = self.gate(hidden)
         return self.experts(hidden_states=hidden, router_logits=router_logits)
+
+
+def _softmax_top_k(
+    gating_output: torch.Tensor, topk: int, renormalize: bool, **unused: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """vLLM has this only as a GPU's kernel."""
+    weights, experts = gating_output.softmax(1).topk(topk)
+    return weights / weights.sum(1, keepdim=True) if renormalize else weights, experts
 
 
 def forget_unfinished_forward(model: nn.Module) -> None:
@@ -103,6 +120,6 @@ def forget_unfinished_forward(model: nn.Module) -> None:
 
 def feed_forward(config: Any, layer: int, quant_config: QuantizationConfig | None) -> nn.Module:
     prefix = f"model.layers.{layer}.mlp"
-    if getattr(config, "num_experts", None) and layer >= config.first_k_dense_replace:
+    if config.routing and layer in config.routing.layers:
         return MixtureOfExperts(config, quant_config, prefix)
     return GatedMLP(config, config.intermediate_size, quant_config, prefix)

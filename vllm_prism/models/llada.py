@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from vllm_prism.config.conventions import Conventions
 from vllm_prism.models.family import FamilyConfig
+from vllm_prism.models.llada_moe import LLaDAMoEConfig
 
 
 class LLaDAConfig(FamilyConfig):
@@ -50,6 +51,18 @@ class LLaDAConfig(FamilyConfig):
         "mlp_ratio": 4,
         "max_sequence_length": 1024,
     }
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:  # type: ignore[override]
+        """transformers knows one class for a `model_type`, and LLaDA-MoE has the same one."""
+        if any(
+            name.removeprefix("FSDP").startswith("LLaDAMoE")
+            for name in config_dict.get("architectures") or ()
+        ):
+            return LLaDAMoEConfig.from_dict(
+                config_dict | {"architectures": [LLaDAMoEConfig.architecture]}, **options
+            )
+        return super().from_dict(config_dict, **options)
 
     def standard_fields(self, options: dict[str, Any]) -> dict[str, Any]:
         return {

@@ -1,9 +1,10 @@
-"""LLaDA2.0: a mixture of experts with block-causal attention."""
+"""LLaDA2.0 and 2.1: a mixture of experts with block-causal attention."""
 
 from typing import Any, ClassVar
 
 from vllm_prism.config.conventions import Conventions
 from vllm_prism.models.family import FamilyConfig
+from vllm_prism.models.routing import Routing
 
 
 def _reference(max_tokens: int, task: str) -> dict[str, Any]:
@@ -14,7 +15,9 @@ def _reference(max_tokens: int, task: str) -> dict[str, Any]:
 class LLaDA2Config(FamilyConfig):
     model_type = "llada2_moe"
     architecture = "LLaDA2MoeModelLM"
-    conventions = Conventions(block_causal=True, defaults={"cache": "exact"}, reference=_reference)
+    conventions = Conventions(
+        block_causal=True, can_edit=True, defaults={"cache": "exact"}, reference=_reference
+    )
     end_of_turn = "<|role_end|>"
     stores_fused_qkv = True
     renames: ClassVar = {
@@ -39,6 +42,20 @@ class LLaDA2Config(FamilyConfig):
         "rms_norm_eps": 1e-5,
         "tie_word_embeddings": False,
     }
+
+    @property
+    def routing(self) -> Routing:
+        layers, groups = (
+            range(self.first_k_dense_replace, self.num_hidden_layers),
+            (self.n_group, self.topk_group),
+        )
+        return Routing(
+            layers,
+            self.num_experts_per_tok > 1,
+            *groups,
+            self.routed_scaling_factor,
+            self.num_shared_experts or 0,
+        )
 
     def standard_fields(self, options: dict[str, Any]) -> dict[str, Any]:
         if marks := [name for name in ("block_size", "expert_capacity") if options.get(name) is not None]:

@@ -41,7 +41,7 @@ class BlockSchedule:
 
     def __init__(self, settings: Settings, canvas: Canvas) -> None:
         self._settings = settings
-        self._block_end = canvas.after_holes(settings.block_length)
+        self._block_end = canvas.after_holes(_clock_blocks(settings) * settings.block_length)
 
     def plan(self, wave: list[Trajectory]) -> Step | None:
         settings = self._settings
@@ -61,7 +61,7 @@ class WindowSchedule:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        steps = settings.steps_per_block
+        steps = _clock_blocks(settings) * settings.steps_per_block
         refine_from, thin_from = (_ceil(share * steps) for share in settings.window)
         self._first_thinning = steps + 1 - thin_from
         narrows = settings.initial_width > settings.final_width
@@ -101,6 +101,11 @@ class WindowSchedule:
             return None
         share = settings.decay ** -(step - self._first_thinning)
         return max(_ceil(settings.initial_width * share), settings.final_width)
+
+
+def _clock_blocks(settings: Settings) -> int:
+    """How many blocks count as the first."""
+    return math.ceil(settings.prune_after / settings.block_length)
 
 
 def _ceil(value: float) -> int:

@@ -10,6 +10,7 @@ from vllm_prism.decoding import seeds
 from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.constraint import Constraint, MatcherFactory
 from vllm_prism.decoding.denoiser import Denoiser
+from vllm_prism.decoding.editing import EditingState
 from vllm_prism.decoding.kv_cache import KVCache
 from vllm_prism.decoding.logit_edits import LogitRules
 from vllm_prism.decoding.model_info import ModelInfo
@@ -71,6 +72,8 @@ class Search:
         self._trace = Trace(model.vocabulary, self.canvas) if settings.trace else None
 
         blank = DecodeState(prompt, self.canvas, model.vocabulary.mask_id)
+        if settings.edit_threshold is not None:
+            blank = EditingState(prompt, self.canvas, model.vocabulary.mask_id, settings.max_edit_steps)
         self._unfinished = [
             Trajectory(index, seeds.derive(settings.seed or 0, choice, index), blank)
             for index in range(settings.initial_width)
@@ -195,7 +198,10 @@ class Search:
         for state in {trajectory.state for trajectory in trajectories}:
             answer = state.settled if state.end else state.guess()
             end = state.end or self._stops.find(answer) or End(len(answer), "length")
-            answers[state] = self._stops.text(answer, end), end
+            # The paper's window shows the verifier a beginning as it stands.
+            is_cut_short = end.cause == "length" and end.length < self._settings.max_tokens
+            is_beginning = is_cut_short and self.canvas.block_causal and self._settings.prune_at == "block"
+            answers[state] = self._stops.text(answer, end), end, is_beginning
         return [Hypothesis(trajectory, *answers[trajectory.state]) for trajectory in trajectories]
 
     def _vote(self) -> Rounds[Vote]:
@@ -219,7 +225,7 @@ class Search:
     def _report(self, vote: Vote) -> SearchReport:
         candidates = [
             Candidate(trajectory.id, text, answer, score, end.finish_reason)
-            for (trajectory, text, end), answer, score in zip(
+            for (trajectory, text, end, _), answer, score in zip(
                 self._finished, vote.answers, self._scores, strict=True
             )
         ]

@@ -30,7 +30,7 @@ class Trace:
     def scored(self, hypotheses: list[Hypothesis], scores: list[float], kept: list[Trajectory]) -> None:
         self.steps[-1]["scores"] = [
             {"id": trajectory.id, "text": text, "score": score, "kept": trajectory in kept}
-            for (trajectory, text, _), score in zip(hypotheses, scores, strict=True)
+            for (trajectory, text, *_), score in zip(hypotheses, scores, strict=True)
         ]
 
     def forked(self, parent: Trajectory, child: Trajectory, remasked: list[int]) -> None:

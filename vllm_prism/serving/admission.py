@@ -144,7 +144,8 @@ class Admission(Resolver):
     def _room(self, settings: Settings, prompt_length: int) -> int:
         """The largest `max_tokens` with which the canvas fits the context."""
         length = self.model.max_length
-        if block := self.model.conventions.attention_block(settings.block_length):
+        family = self.model.conventions
+        if (block := family.attention_block(settings.block_length)) and not family.aligns_to_reply:
             length -= length % block
         return length - prompt_length
 

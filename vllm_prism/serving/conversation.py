@@ -65,10 +65,12 @@ class Conversation:
             instructions = vocabulary.without_controls(preamble).strip()
             turns.append(Turn("system", re.sub(r"(?i)\A(?:<role>)?system(?:</role>)?\s*", "", instructions)))
         for exchange in exchanges:
-            asked, _, replies = exchange.partition(markup.reply_header or "\0")
+            asked, _, replies = exchange.replace(markup.reply_header, markup.turn_change).partition(
+                markup.turn_change or "\0"
+            )
             turns.append(Turn("user", vocabulary.without_controls(asked)))
-            turns.append(Turn("assistant", vocabulary.without_controls(replies)))
-        prefill = replies.rpartition(markup.reply_header or "\0")[2]
+            turns.append(Turn("assistant", vocabulary.without_controls(replies).rstrip()))
+        prefill = replies.rpartition(markup.turn_change or "\0")[2]
         return cls([turn for turn in turns[:-1] if turn.text or turn.role == "user"], prefill)
 
     def followed_by(self, suffix: str) -> "Conversation":

@@ -34,6 +34,7 @@ from vllm_prism.verifiers.judges.function import FunctionJudge
 MAX_CHOICES = 64
 # Each placeholder repeats a text that is tokenized before it can be measured.
 MAX_PLACEHOLDERS = 8
+_DEFAULT_EDIT_STEPS = Settings.model_fields["max_edit_steps"].default
 
 # Fields of `SamplingParams` that work as they do for any model. All others must be left neutral.
 _PASSED_ON = (
@@ -145,7 +146,16 @@ class Resolver:
                     raise SettingError("max_tokens", f"the template has {len(fixed)} tokens")
                 stated["max_tokens"] = len(fixed)
             settings, notes = resolve(stated, inherited, self.model.conventions)
+        if (
+            settings.edit_threshold is not None
+            and params.structured_outputs
+            and "edit_threshold" not in stated
+        ):
+            inherited.insert(0, {"edit_threshold": None})
+            settings, notes = resolve(stated, inherited, self.model.conventions)
+            notes.append("edit_threshold was turned off, since a rewritten token could break the grammar")
         self._check(settings, params.n, num_prompts)
+        self._check_editing(settings, stated, is_constrained=bool(params.structured_outputs))
         self._check_verifier(settings, stated)
 
         grammar, vocabulary = checked_grammar(params, is_infill=bool(fixed)), self.model.vocabulary
@@ -212,6 +222,15 @@ class Resolver:
             )
         if num_choices > 1 and settings.temperature == 0:
             raise SettingError("n", "must be 1 for one trajectory at temperature 0, which has one outcome")
+
+    def _check_editing(self, settings: Settings, stated: Level, is_constrained: bool) -> None:
+        if settings.edit_threshold is None:
+            if stated.get("max_edit_steps", _DEFAULT_EDIT_STEPS) != _DEFAULT_EDIT_STEPS:
+                raise SettingError("max_edit_steps", "it needs an edit_threshold")
+        elif not self.model.conventions.can_edit:
+            raise SettingError("edit_threshold", "only LLaDA2.1 has learnt to rewrite its tokens")
+        elif is_constrained or settings.cache == "shared":
+            raise SettingError("edit_threshold", 'it can\'t go with a structured output or cache="shared"')
 
     def _check_verifier(self, settings: Settings, stated: Level) -> None:
         verifier = verifier_named(settings.verifier, self.model)

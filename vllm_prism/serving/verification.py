@@ -94,7 +94,7 @@ def _run_in_engine(
                 f"answers[{pairs.index((asked, answer))}] makes a verifier prompt of {row.length} tokens; "
                 f"the limit is {prompts[asked].max_length}"
             )
-    plain_rows = [(row.tokens.tolist(), row.reads[0], row.external) for row in rows.values()]
+    plain_rows = [(row.tokens.tolist(), row.reads[0], row.external, row.reply_start) for row in rows.values()]
     by_rank = llm.collective_rpc("verify", args=(plain_rows, block_length))
     if None in by_rank[0]:
         raise FloatingPointError("the verifier's logits were NaN or infinite")

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, ClassVar, NamedTuple
 
 from vllm_prism.config.settings import Settings
+from vllm_prism.config.verifier_prompts import UNFINISHED
 from vllm_prism.decoding.model_info import ModelInfo
 from vllm_prism.decoding.rows import Rounds
 from vllm_prism.decoding.stopping import End
@@ -13,11 +14,15 @@ from vllm_prism.verifiers.prompt import Prompt
 
 
 class Hypothesis(NamedTuple):
-    """A trajectory's answer, with the likeliest token at each mask that is left."""
+    """A trajectory's answer, with the likeliest token at each mask that is left.
+
+    With `is_beginning`, the verifier should be told that the answer goes on past what the model could guess.
+    """
 
     trajectory: Trajectory
     text: str
     end: End
+    is_beginning: bool = False
 
 
 class Verifier(ABC):
@@ -54,8 +59,13 @@ class Verifier(ABC):
 
 
 class TextVerifier(Verifier):
-    """One that reads only an answer's text, and so is not asked about the same one twice."""
+    """One that reads only an answer's text, and so is not asked about the same one twice.
 
+    Attributes:
+        goes_on: What it puts after an answer that is only a beginning.
+    """
+
+    goes_on: ClassVar[str] = UNFINISHED
     _prompt: Any
 
     def __init__(self, model: ModelInfo, prompt: Prompt | None) -> None:
@@ -64,7 +74,7 @@ class TextVerifier(Verifier):
 
     def score(self, hypotheses: list[Hypothesis], step: int) -> Rounds[list[float]]:
         self.num_calls += len(hypotheses)
-        texts, is_final = [hypothesis.text for hypothesis in hypotheses], step == 0
+        texts, is_final = [own.text + self.goes_on * own.is_beginning for own in hypotheses], step == 0
         known = self._scores.setdefault(self._stage(is_final), {})
         if unseen := [text for text in dict.fromkeys(texts) if text not in known]:
             scores = yield from self._score_answers(

@@ -7,4 +7,4 @@ class ConfidenceVerifier(Verifier):
 
     def score(self, hypotheses: list[Hypothesis], step: int) -> Rounds[list[float]]:
         yield from ()
-        return [trajectory.state.confidence(end.length) for trajectory, _, end in hypotheses]
+        return [trajectory.state.confidence(end.length) for trajectory, _, end, _ in hypotheses]

@@ -24,6 +24,7 @@ class JudgedVerifier(TextVerifier):
 
 class FunctionVerifier(JudgedVerifier):
     refused_settings = ("verifier_prompt",)
+    goes_on = ""
 
     def _stage(self, is_final: bool) -> Hashable:
         return is_final

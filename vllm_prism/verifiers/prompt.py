@@ -63,7 +63,9 @@ class VerifierPrompt:
 
     def row(self, vocabulary: Vocabulary, answer: str, external: bool = False) -> Row:
         tokens = self.head + vocabulary.encode(answer.join(self.pieces)) + self.tail
-        return Row.whole(tokens, len(tokens) - self.verdict_offset, external)
+        # A verdict that is not read at the prompt's last token has a mask and an end token after the prompt.
+        reply_start = len(tokens) - (2 if self.verdict_offset > 1 else 0)
+        return Row.whole(tokens, len(tokens) - self.verdict_offset, external, reply_start)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class RewardModelInfo:
 
 class RewardVerifier(OtherModelVerifier):
     refused_settings = ("verifier_prompt",)
+    goes_on = ""
 
     @classmethod
     def prompt(cls, settings: Settings, model: ModelInfo, question: str, prefill: str) -> VerifierPrompt:

@@ -21,10 +21,10 @@ class CommitRule(ABC):
         """One for each mask, to compare with `commit_threshold`."""
         return prediction.top_probabilities
 
-    def choose(self, prediction: Prediction, seed_index: int, quota: int, threshold: float) -> list[int]:
-        """The `quota` masks of highest priority, ties going left, and any above `threshold`; ascending."""
-        # A step that looks ahead has also read the masks of later blocks.
-        masks = range(prediction.num_sampled)
+    def choose(
+        self, prediction: Prediction, seed_index: int, quota: int, threshold: float, masks: Sequence[int]
+    ) -> list[int]:
+        """Of these reads, the `quota` of highest priority, ties going left, and any above `threshold`."""
         chosen = heapq.nlargest(quota, masks, key=self.priorities(prediction, seed_index).__getitem__)
         if threshold < 1:
             confidences = self.confidences(prediction, seed_index)

@@ -31,9 +31,10 @@ def publish_prefix(pool: BlockPool, request: Request, table: list[KVCacheBlock],
 
 
 def _page_hashes(request: Request, canvas: Canvas) -> list[BlockHash]:
-    """A page's keys depend on the attention block's length, and on all tokens to the end of its last one."""
+    """A page's keys depend on where attention blocks lie, and on all tokens to the end of its last one."""
     prompt = array("i", request.prompt_token_ids or ())
-    digest = hashlib.sha256(repr((canvas.attention_block, request.cache_salt)).encode())
+    blocks = canvas.attention_block, canvas.attention_origin % canvas.attention_block
+    digest = hashlib.sha256(repr((blocks, request.cache_salt)).encode())
     hashes, num_hashed = [], 0
     for page_end in range(PAGE_SIZE, canvas.num_frozen + 1, PAGE_SIZE):
         block_end = canvas.attention_end(page_end)

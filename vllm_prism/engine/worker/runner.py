@@ -148,13 +148,18 @@ class PrismModelRunner:
         self.run(masks_forward(self._model_info, PAGE_SIZE), self._memory).cpu()
 
     @torch.inference_mode()
-    def verify(self, plain_rows: list[tuple[list[int], int, bool]], block_length: int) -> list[float | None]:
+    def verify(
+        self, plain_rows: list[tuple[list[int], int, bool, int]], block_length: int
+    ) -> list[float | None]:
         """The probability of Yes for each, as the arguments of `Row.whole`; None where it is not a number."""
         rows = [Row.whole(*arguments) for arguments in plain_rows]
         if self._verifier is None and any(row.external for row in rows):
             return []
         assert self._memory is not None
-        options = RowOptions(attention_block=self._model_info.conventions.attention_block(block_length))
+        family = self._model_info.conventions
+        options = RowOptions(
+            attention_block=family.attention_block(block_length), aligns_to_reply=family.aligns_to_reply
+        )
         scores: dict[int, float | None] = {}
         while len(scores) < len(rows):
             builder = ForwardBuilder[int](self._budget)

@@ -28,7 +28,10 @@ class VerifierModel(ABC):
     def __init__(self, kind: Any, max_length: int, vllm_config: VllmConfig, device: torch.device) -> None:
         config, name = vllm_config.model_config, operator_options(vllm_config).verifier_model
         model, loading = kind.from_pretrained(
-            name, dtype=config.dtype, trust_remote_code=config.trust_remote_code, output_loading_info=True
+            name,
+            dtype=config.dtype,
+            trust_remote_code=config.hf_config.trusts_verifier,
+            output_loading_info=True,
         )
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(
@@ -99,7 +102,7 @@ class _LanguageModel(VerifierModel):
 class _RewardModel(VerifierModel):
     def __init__(self, info: RewardModelInfo, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(AutoModelForSequenceClassification, info.max_length, vllm_config, device)
-        config, trust = self._model.config, vllm_config.model_config.trust_remote_code
+        config, trust = self._model.config, vllm_config.model_config.hf_config.trusts_verifier
         config.use_cache = False
         tokenizer: Any = cached_get_tokenizer(
             config.name_or_path, tokenizer_mode="hf", trust_remote_code=trust

@@ -75,7 +75,9 @@ class PrismWorker(Worker):
     def execute_dummy_batch(self) -> None:
         self.model_runner.dummy_run()
 
-    def verify(self, plain_rows: list[tuple[list[int], int, bool]], block_length: int) -> list[float | None]:
+    def verify(
+        self, plain_rows: list[tuple[list[int], int, bool, int]], block_length: int
+    ) -> list[float | None]:
         """For `vllm_prism.verify`, through `collective_rpc`."""
         return self.model_runner.verify(plain_rows, block_length)
 
