@@ -57,7 +57,8 @@ def engine():
 
         path = GOLDEN / model if (GOLDEN / model).is_dir() else model
         defaults = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 28, "use_tqdm_on_load": False}
-        with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+        # Each start would look for garbage among all the engines before it, which takes seconds.
+        with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"), mock.patch("gc.unfreeze"):
             llm = LLM(str(path), **defaults | arguments)
         runner = llm.llm_engine.model_executor.driver_worker.model_runner
         assert runner.device.type == "cpu" or runner.execution.is_fast, "the fast path failed"

@@ -11,6 +11,7 @@ from vllm_prism.decoding.canvas import Canvas
 from vllm_prism.decoding.commit import COMMIT_RULES
 from vllm_prism.decoding.denoiser import Denoiser
 from vllm_prism.decoding.kv_cache import KVCache
+from vllm_prism.decoding.logit_edits import LogitRules
 from vllm_prism.decoding.rows import Prediction
 from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.stopping import StopChecker, StopParams
@@ -35,12 +36,12 @@ def set_up(**stated):
         state.commit([0], predicting([98], [probability]), 0, stops)
         return state
 
-    return Denoiser(settings, canvas, stops), started
+    return Denoiser(settings, canvas, stops, LogitRules(320, None, None, (), 0)), started
 
 
 def test_ties_commit_from_the_left_and_the_threshold_is_strict():
     def choose(top, quota, threshold):
-        return COMMIT_RULES["top"].choose(predicting([98] * 4, top), 0, quota, threshold)
+        return COMMIT_RULES["top"].choose(predicting([98] * 4, top), 0, quota, threshold, range(4))
 
     assert choose([0.5] * 4, 1, threshold=0.5) == [0]
     assert choose([0.5] * 4, 2, threshold=1) == [0, 1]
@@ -58,7 +59,7 @@ def test_each_commit_rule_follows_its_own_measure_within_the_block():
         num_seeds=2,
     )
     for index, name in enumerate(("top", "sampled", "entropy", "margin")):
-        assert COMMIT_RULES[name].choose(prediction, 1, 1, 0.9) == [index]
+        assert COMMIT_RULES[name].choose(prediction, 1, 1, 0.9, range(4)) == [index]
 
 
 def test_every_commit_rule_can_be_named():

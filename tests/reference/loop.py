@@ -61,7 +61,9 @@ class PlainLoop:
     def chat(self, text):
         messages = [{"role": "user", "content": text}]
         return self.encode(
-            self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
         )
 
     def search(self, prompt, question, settings, ignore_eos=False):

@@ -16,7 +16,7 @@ from vllm_prism.decoding.state import DecodeState
 from vllm_prism.decoding.trajectory import Trajectory
 
 # In a block-causal model, a run ends once it has computed this many times what a dropped cache costs.
-_TOKENS_PER_RESTORED = 8
+_TOKENS_PER_RESTORED = 12
 # Bounds the memory of one search's states that are not yet due, to about 130 MB.
 _MAX_POSITIONS = 1 << 23
 
