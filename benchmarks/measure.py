@@ -165,10 +165,13 @@ def run_searches(
 
 
 def matmul_rate(device: str = "cpu") -> float:
-    """The best bfloat16 FLOP/s of torch's matrix product, over a few square sizes."""
+    """The best FLOP/s of torch's matrix product, over a few sizes; in bfloat16 if the device has it."""
+    has_bfloat16 = device != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     rates = []
     for size in (512, 1024, 2048) if device == "cpu" else (4096, 8192):
-        first, second = torch.randn(2, size, size, device=device).bfloat16()
+        first, second = torch.randn(2, size, size, device=device).to(
+            torch.bfloat16 if has_bfloat16 else torch.float32
+        )
         for _ in range(8):
             start = time.perf_counter()
             torch.nn.functional.linear(first, second)[0, 0].item()

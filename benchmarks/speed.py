@@ -34,12 +34,12 @@ def llada2(folder: Path) -> None:
 
 
 def sdar(folder: Path) -> None:
-    _beside_plain_loop(Shape("sdar"), folder, ("exact",))
+    _beside_plain_loop(Shape("sdar"), folder, ("exact",), max_tokens=64)
 
 
 def mdlm(folder: Path) -> None:
     """At the published 0.6B's size, where the plain loop can afford only a short search."""
-    short = {"initial_width": 4, "final_width": 2, "max_tokens": 32, "prompt_length": 48}
+    short = {"initial_width": 4, "final_width": 2, "max_tokens": 16, "block_length": 16, "prompt_length": 32}
     _beside_plain_loop(MDLM_06B, folder, ("adaptive", "exact"), **short)
 
 
@@ -50,14 +50,18 @@ def _beside_plain_loop(
     prompt_length: int = STANDARD_PROMPT_LENGTH,
     **changes: Any,
 ) -> None:
-    llm = engine_here(write_checkpoint(shape, folder))
+    # Without bfloat16 products, the plain loop would be slow for a reason that is not its own.
+    dtype = torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+    llm = engine_here(write_checkpoint(shape, folder), dtype=dtype)
     search = functools.partial(run_searches, llm, prompt_length=prompt_length, **changes)
     runs = {cache: search(cache=cache) for cache in caches}
-    loop, prompt = PlainLoop(folder, torch.bfloat16), random_prompt(prompt_length, seed=0)
+    loop, prompt = PlainLoop(folder, dtype), random_prompt(prompt_length, seed=0)
     start = time.perf_counter()
     plain = loop.search(prompt, loop.decode(prompt), runs["exact"].reports[0].settings, ignore_eos=True)
     seconds = time.perf_counter() - start
-    print(f"{shape.family}, plain loop: {seconds:.1f} s, {plain.nfe} + {plain.verifier_calls} forwards")
+    print(
+        f"{shape.family}, {dtype}, plain loop: {seconds:.1f} s, {plain.nfe} + {plain.verifier_calls} passes"
+    )
     for cache, run in runs.items():
         print(f"  cache={cache}: {seconds / run.seconds:.2f}x; {describe(run, shape)}")
         print(f"    replayed: {describe_host(search(replay=run, cache=cache))}")

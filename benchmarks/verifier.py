@@ -9,7 +9,7 @@ from benchmarks.measure import engine_here, in_new_process
 from vllm_prism import DEMO_MODEL
 from vllm_prism.demo import problems
 
-NUM_PROBLEMS, NUM_SLOW, NUM_ROUNDS = 300, 4, 5
+NUM_PROBLEMS, NUM_SLOW, NUM_ROUNDS = 150, 2, 5
 
 
 def sleepy(question: str, answers: list[str], data: str | None) -> list[float]:

@@ -123,6 +123,8 @@ def _attend_by_group(
 def _attend(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, is_hidden: torch.Tensor | None
 ) -> torch.Tensor:
+    if keys.is_cpu and keys.dtype != torch.float32 and not _has_16_bit_products():
+        return _attend(queries.float(), keys.float(), values.float(), is_hidden)
     flat = queries.reshape(len(keys), -1, keys.shape[2])
     scale = keys.shape[2] ** -0.5
 
@@ -137,6 +139,11 @@ def _attend(
         # matter near zero, where they are precise.
         scores = torch.baddbmm(masked(scores).amax(2, keepdim=True), flat, keys.mT, beta=-1, alpha=scale)
     return torch.bmm(masked(scores).softmax(2), values).view(queries.shape)
+
+
+@functools.cache
+def _has_16_bit_products() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _are_coarse(scores: torch.Tensor) -> bool:

@@ -15,10 +15,16 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 _TYPICAL_TOKENS = 256
+_MIN_WIDENED_TOKENS = 6
+# As much of a weight as stays in the cache, in float32.
+_WIDENED_ELEMENTS = 1 << 19
 
 
 class PackedLinear:
-    """A weight laid out once for oneDNN, where this CPU has a oneDNN kernel for its type."""
+    """A weight laid out once for oneDNN, where this CPU has a oneDNN kernel for its type.
+
+    Where it has none, a 16-bit product is several times slower than widening the weight and multiplying that.
+    """
 
     def __init__(self, weight: torch.Tensor) -> None:
         onednn = torch.ops.mkldnn
@@ -29,12 +35,17 @@ class PackedLinear:
         }
         is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
         can_pack = is_x86 and torch.backends.mkldnn.is_available() and has_kernel[weight.dtype]()
+        self._widens = is_x86 and not has_kernel[weight.dtype]()
         self._weight = onednn._reorder_linear_weight(weight, _TYPICAL_TOKENS) if can_pack else weight
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if not self._weight.is_mkldnn:
+        if self._weight.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise.default(x, self._weight, bias, "none", [], "")
+        if not self._widens or len(x) < _MIN_WIDENED_TOKENS:
             return linear(x, self._weight, bias)
-        return torch.ops.mkldnn._linear_pointwise.default(x, self._weight, bias, "none", [], "")
+        wide, parts = x.float(), self._weight.split(max(1, _WIDENED_ELEMENTS // x.shape[1]))
+        output = torch.cat([linear(wide, part.float()) for part in parts], 1)
+        return (output if bias is None else output.add_(bias)).to(x.dtype)
 
     def dense(self) -> torch.Tensor:
         return self._weight.to_dense()
