@@ -3,16 +3,20 @@ PYTHON ?= python3.14
 BIN := .venv/bin
 # Without compiled bytecode, vLLM takes a minute to start.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraints requirements.lock
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-fast lint benchmark gpu-check gpu-dry-run lock
+.PHONY: demo test test-all test-fast lint benchmark gpu-check gpu-dry-run lock
 
 demo: .venv/installed
 	$(BIN)/vllm-prism demo
 
 test: .venv/installed-dev $(BIN)/lm_eval
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) -m 'not exhaustive'
+
+test-all: .venv/installed-dev $(BIN)/lm_eval
+	$(PYTEST)
 
 test-fast: .venv/installed-dev
 	$(BIN)/pytest -m 'not slow'

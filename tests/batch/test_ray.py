@@ -68,7 +68,9 @@ def watched(tmp_path):
     assert "htons(53)" not in calls
 
 
-@pytest.mark.parametrize("name", ["batch_dataset", "batch_ray_data_llm"])
+@pytest.mark.parametrize(
+    "name", ["batch_dataset", pytest.param("batch_ray_data_llm", marks=pytest.mark.exhaustive)]
+)
 def test_example_runs(watched, name):
     example = Path(__file__).parents[2] / f"examples/{name}.py"
     done = subprocess.run([*watched, sys.executable, example], capture_output=True, text=True, timeout=400)

@@ -77,7 +77,7 @@ def graphs_used():
         yield used
 
 
-@pytest.mark.parametrize("family", ["llada", "llada2"])
+@pytest.mark.parametrize("family", [pytest.param("llada", marks=pytest.mark.exhaustive), "llada2"])
 def test_inductor_gives_the_eager_tokens(engine, family):
     compiled = engine(family, optimization_level=3, **SMALL)
     assert is_fast(compiled) and runner_of(compiled).model.model.aot_compiled_fn
@@ -97,7 +97,7 @@ def test_graphs_give_the_eager_tokens(engine, graph_engine, family):
     ("changes", "modes"),
     [
         ({"cudagraph_mode": "PIECEWISE"}, "PIECEWISE NONE"),
-        ({"cudagraph_mode": "NONE", "backend": "inductor"}, "NONE"),
+        pytest.param({"cudagraph_mode": "NONE", "backend": "inductor"}, "NONE", marks=pytest.mark.exhaustive),
         ({"mode": 0}, "FULL NONE"),
     ],
     ids=str,

@@ -143,7 +143,11 @@ def test_worker_overrides_only_methods_that_vllm_still_has():
         own = [
             name for name, member in vars(worker).items() if inspect.isfunction(member) and "__" not in name
         ]
-        assert {name for name in own if not hasattr(Worker, name)} <= {"verify", "useful_cache_bytes"}
+        assert {name for name in own if not hasattr(Worker, name)} <= {
+            "verify",
+            "useful_cache_bytes",
+            "_full_step_bytes",
+        }
 
 
 def test_profile_covers_the_largest_step_and_spares_the_pool(engine):

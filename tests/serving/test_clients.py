@@ -57,6 +57,7 @@ def test_the_openai_example_runs(server, capsys):
     assert "votes" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 def test_vllm_bench_serve(server, tmp_path):
     before = server.wait_until_idle()
     run(

@@ -53,6 +53,7 @@ def test_greedy_tokens_equal_transformers_own(smol, smol_server, question):
     assert choice["prism"]["computed_tokens"] < length + len(choice["token_ids"])
 
 
+@pytest.mark.exhaustive
 def test_best_of_eight_on_gsm8k(shared, smol_server):
     lines = (shared / "data/gsm8k_test.jsonl").read_text().splitlines()
     for question in (json.loads(line)["question"] for line in lines[1:2]):

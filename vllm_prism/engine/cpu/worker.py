@@ -17,6 +17,10 @@ from vllm_prism.engine.worker.worker import PrismWorker
 
 # Unlike a GPU's, this memory is shared with the rest of the machine. Pages are touched only when used.
 _DEFAULT_MEMORY_SHARE = 0.5
+# The largest step would take a 0.6B model minutes, so start-up runs a small one and estimates the rest.
+_PROFILED_TOKENS = 128
+# Attention's scores, which are bounded whatever the step.
+_SCORES_BYTES = 1 << 28
 
 
 def _keep_freed_memory() -> None:
@@ -70,8 +74,8 @@ class PrismCpuWorker(PrismWorker):
     def determine_available_memory(self) -> int:
         if stated := self.cache_config.kv_cache_memory_bytes:
             return stated
-        self.model_runner.profile_run()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        self.model_runner.profile_run(num_tokens=_PROFILED_TOKENS)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + self._full_step_bytes()
         transient = peak - psutil.Process().memory_info().rss
         memory, num_ranks = psutil.virtual_memory(), self.parallel_config.world_size
         if (share := self.cache_config.gpu_memory_utilization) is None:
@@ -79,6 +83,14 @@ class PrismCpuWorker(PrismWorker):
         else:
             available = min(share * memory.total / num_ranks - peak, memory.available / num_ranks - transient)
         return min(int(available), self.useful_cache_bytes())
+
+    def _full_step_bytes(self) -> int:
+        """More than one layer's activations take in the largest step, all in float32."""
+        config = self.model_config.hf_config
+        num_experts = getattr(config, "num_experts_per_tok", 1)
+        width = max(config.intermediate_size, num_experts * getattr(config, "moe_intermediate_size", 0))
+        per_token = 4 * (6 * width + (12 + 2 * num_experts) * config.hidden_size)
+        return _SCORES_BYTES + per_token * self.scheduler_config.max_num_batched_tokens
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

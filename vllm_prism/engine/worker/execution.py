@@ -87,9 +87,9 @@ class Execution:
             return torch.cat([results, *self._ranker(logits_at, hidden, tokens, forward.sampling)])
         return results
 
-    def profile(self, memory: PageMemory) -> None:
-        """Run the step that needs most memory on each path that may come to serve. This also compiles."""
-        forward = largest_forward(self._model_info, self._budget)
+    def profile(self, memory: PageMemory, num_tokens: int) -> None:
+        """Run the hungriest step of this size on each path that may come to serve. This also compiles."""
+        forward = largest_forward(self._model_info, num_tokens)
         self._try_fast_path(lambda: self.run(forward, memory).cpu())
         # A stated size of the KV cache needs no measuring.
         if not self._vllm_config.cache_config.kv_cache_memory_bytes:

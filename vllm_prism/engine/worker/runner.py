@@ -121,8 +121,9 @@ class PrismModelRunner:
         return self.execution.run(forward, memory)
 
     @torch.inference_mode()
-    def profile_run(self, **unused: Any) -> None:
-        self.execution.profile(self._memory or self._allocate(num_pages=1))
+    def profile_run(self, num_tokens: int | None = None, **unused: Any) -> None:
+        size = min(num_tokens or self._budget, self._budget)
+        self.execution.profile(self._memory or self._allocate(num_pages=1), size)
         if self._verifier is not None:
             self._verifier.profile_run()
 
