@@ -42,7 +42,7 @@ def _patch_responses(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(
         module.OpenAIServingResponses, "responses_full_generator", _add_response_report
     )
-    wrapt.wrap_function_wrapper(module, "_convert_stream_to_sse_events", _keep_alive)
+    wrapt.wrap_function_wrapper(module, "_convert_stream_to_sse_events", _guard_stream)
 
 
 def _patch_tool_calls(module: ModuleType) -> None:
@@ -99,12 +99,10 @@ async def _add_response_report(respond: Callable[..., Any], _: Any, args: Any, k
     return response
 
 
-def _keep_alive(convert: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
-    from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
+def _guard_stream(convert: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+    from vllm_prism.serving.routes import guarded_response_stream
 
-    from vllm_prism.serving.routes import KEEP_ALIVE_SECONDS
-
-    return with_sse_keep_alive(convert(*args, **kwargs), KEEP_ALIVE_SECONDS)
+    return guarded_response_stream(convert(*args, **kwargs))
 
 
 def _add_report(init: Callable[..., None], choice: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -215,6 +215,14 @@ def test_real_task_files_run_on_a_tiny_checkpoint(task, file, paper, engine, sha
     assert paper in table and "authors report for LLaDA-8B-Instruct" in table
 
 
+def test_a_maths_task_keeps_the_papers_length_on_a_block_causal_model(engine, tmp_path):
+    llm, data = engine("llada2"), tmp_path / "mine.jsonl"
+    data.write_text(json.dumps({"question": "1 + 1?", "answer": "#### 2"}))
+    options = ("--task", "gsm8k", "--data", data, "--method", "greedy", "--prism-steps-per-block", 1)
+    rows = evaluate(llm, tmp_path / "out", *options, model=llm.model_config.model)
+    assert rows["greedy"]["settings"]["max_tokens"] == 256
+
+
 def test_the_command_runs_in_a_process_of_its_own(finished, tmp_path):
     data = tmp_path / "mine.jsonl"
     data.write_text("\n".join(map(json.dumps, demo.problems(3, 3))))

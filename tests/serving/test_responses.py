@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.serving.servers import CHAT, RESPONSES, text_of
+from tests.serving.servers import CHAT, POISONED_TOKEN, RESPONSES, text_of
 
 
 def test_a_response_is_the_chats_reply_with_its_report_streamed_or_not(server):
@@ -29,3 +29,9 @@ def test_a_response_that_runs_out_of_tokens_is_incomplete(server):
 )
 def test_a_field_that_cannot_be_honoured_is_refused_by_name(server, fields):
     assert next(iter(fields)) in server.refusal(RESPONSES, **fields)
+
+
+def test_a_search_that_fails_ends_its_stream_with_an_error_event(dream_server):
+    poison = dream_server.post("/detokenize", {"tokens": [POISONED_TOKEN]}).json()["prompt"]
+    last = dream_server.stream(RESPONSES, input=poison, max_output_tokens=4)[-1]
+    assert last["type"] == "error" and "NaN" in last["message"]

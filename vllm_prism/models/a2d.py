@@ -34,7 +34,9 @@ class A2DQwen3Config(FamilyConfig):
         by_part = ([kind for kind in _KINDS if kind in part] for part in reversed(name.lower().split("/")))
         named = next(filter(None, by_part), [])
         self.diffusion_type: Any = getattr(self, "diffusion_type", named[0] if len(named) == 1 else None)
-        if self.diffusion_type not in _KINDS:
+        if self.diffusion_type not in (None, *_KINDS):
+            raise ValueError(f"diffusion_type must be mdlm or bd3lm, not {self.diffusion_type!r}.")
+        if self.diffusion_type is None:
             raise ValueError(
                 f"Nothing says whether {name} is an mdlm or a bd3lm, and as the wrong one it writes rubbish. "
                 """Say which, as in --hf-overrides '{"diffusion_type": "mdlm"}'."""

@@ -128,7 +128,8 @@ def _refuse_unsupported(request: _Request) -> None:
             raise SettingError(name, "vllm-prism can't honour this field; leave it out")
     for name in sorted(_KNOWN_ELSEWHERE & extras.keys()):
         if not is_neutral(extras[name], _ALSO_NEUTRAL.get(name)):
-            raise SettingError(name, "this route can't honour this field; leave it out")
+            advice = "use structured_outputs" if name.startswith("guided_") else "leave it out"
+            raise SettingError(name, f"this route can't honour this field; {advice}")
     for name in ("request_id", "session_id"):
         check_unicode(name, values[name] or "")
     if values.get("truncate_prompt_tokens") == -1:

@@ -157,6 +157,8 @@ class Resolver:
         self._check(settings, params.n, num_prompts)
         self._check_editing(settings, stated, is_constrained=bool(params.structured_outputs))
         self._check_verifier(settings, stated)
+        if "verifier_data" in stated and (settings.verifier != "external" or settings.initial_width == 1):
+            notes.append("verifier_data was not used, since the operator's function was not asked")
 
         grammar, vocabulary = checked_grammar(params, is_infill=bool(fixed)), self.model.vocabulary
         is_verbatim = bool(grammar and grammar.choice) and not stated.keys() & {"task", "answer_pattern"}

@@ -1,6 +1,9 @@
 """Routes that a diffusion model can't serve, and a stream's keep-alive."""
 
+import json
 from argparse import Namespace
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -9,6 +12,7 @@ from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
+from vllm.exceptions import GenerationError
 
 from vllm_prism.config.settings import SettingError
 from vllm_prism.serving.keys import refuse_misplaced_keys
@@ -61,6 +65,24 @@ async def _create_messages(request: AnthropicMessagesRequest, raw_request: Reque
         interval = raw_request.app.state.args.sse_keep_alive_interval
         response.body_iterator = with_sse_keep_alive(response.body_iterator, interval)  # type: ignore[arg-type]
     return response
+
+
+def guarded_response_stream(events: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
+    """vLLM's has no keep-alive, and drops the connection if a request fails."""
+
+    async def ending_in_errors() -> AsyncGenerator[str, None]:
+        num_sent = 0
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    yield event
+                    num_sent += 1
+        except Exception as error:
+            cause = error.__context__ if isinstance(error.__context__, GenerationError) else error
+            body = {"type": "error", "code": "server_error", "message": str(cause), "param": None}
+            yield f"event: error\ndata: {json.dumps(body | {'sequence_number': num_sent})}\n\n"
+
+    return with_sse_keep_alive(ending_in_errors(), KEEP_ALIVE_SECONDS)
 
 
 async def _refuse(request: Request) -> None:

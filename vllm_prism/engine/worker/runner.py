@@ -1,8 +1,10 @@
 """Runs a step's rows through the model. It keeps no request state."""
 
 import copy
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -69,6 +71,10 @@ class PrismModelRunner:
         if weights_iterator is None:
             source = copy.copy(self._model_config)
             if weights_path is not None:
+                if not Path(weights_path).is_dir() and not re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights_path):
+                    raise ValueError(
+                        f"weights_path is neither a folder nor a name on the hub: {weights_path}"
+                    )
                 source.model, source.model_weights, source.revision = weights_path, "", None
             check_files(source.model, source.revision)
             stored = get_model_loader(config.load_config).get_all_weights(source, self.model)
