@@ -35,9 +35,8 @@ def answer_all(llm: "LLM", method: Method, problems: Mapping[int, Problem]) -> I
                 if not (isinstance(output, RequestOutput) and output.finished):
                     continue
                 if (choice := output.outputs[0]).finish_reason == "error":
-                    raise ValueError(
-                        f"{method.name} failed on problem {pending[output.request_id] + 1}. {choice.stop_reason}"
-                    )
+                    number = pending[output.request_id] + 1
+                    raise ValueError(f"{method.name} failed on problem {number}. {choice.stop_reason}")
                 found = report(output).to_dict()
                 found["trace"] = [{key: step[key] for key in _KEPT_OF_STEP} for step in found["trace"] or ()]
                 started, clock = clock, time.perf_counter()
