@@ -33,8 +33,9 @@ class Grammars:
         with self._lock:
             backend = self._manager._get_backend(state.params._backend)
         end_ids = set(self._model.vocabulary.end_ids)
+        kind, text = state.structured_output_key
         try:
-            grammar = backend.compile_grammar(*state.structured_output_key, end_ids)
+            grammar = backend.compile_grammar(kind, text, end_ids)
         except Exception as error:
             raise GrammarError(f"The structured output did not compile: {error!a:.500}") from None
         matcher = _GrammarMatcher(grammar, self._model.num_logits)
@@ -95,7 +96,7 @@ class _AfterThinking:
             *(own for own in self._openers if not matcher.num_accepted([own])),
         }
         self._while_thinking = bitmask(model.num_logits, self._banned, are_allowed=False)
-        self.reset()
+        self._thoughts: list[int] | None = prompt[:]
 
     def allowed(self) -> np.ndarray:
         return self._matcher.allowed() if self._thoughts is None else self._while_thinking
@@ -120,7 +121,7 @@ class _AfterThinking:
                 self._matcher.advance([token] if token in self._openers else [])
 
     def reset(self) -> None:
-        self._thoughts: list[int] | None = self._prompt[:]
+        self._thoughts = self._prompt[:]
         self._matcher.reset()
 
     def _ends_thinking(self, tokens: list[int]) -> bool:
