@@ -164,6 +164,7 @@ class TestOnTwoNodes:
         assert "Traceback" not in run.stderr
         assert list(tmp_path.iterdir()) == [source]
 
+    @pytest.mark.exhaustive
     def test_a_dataset_gains_three_columns(self, address, expected):
         inputs = [{"id": f"{n:03d}", "messages": user(q)} for n, q in enumerate([*QUESTIONS[:9], " "])]
         dataset = ray.data.from_items(inputs, override_num_blocks=1)

@@ -45,7 +45,7 @@ class Interrupter:
         return self._trace if any(place in frame.f_code.co_filename for place in places) else None
 
 
-@pytest.mark.parametrize("family", ["llada", "llada2"])
+@pytest.mark.parametrize("family", [pytest.param("llada", marks=pytest.mark.exhaustive), "llada2"])
 def test_ctrl_c_anywhere_in_an_engine_of_this_process_costs_only_that_call(engine, family):
     llm = engine.__wrapped__(family, kv_cache_memory_bytes=1 << 22, max_model_len=512)
 

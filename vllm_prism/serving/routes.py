@@ -7,12 +7,12 @@ from contextlib import aclosing
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import ValidationError
 from vllm.entrypoints.anthropic.api_router import create_messages, translate_error_response
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.entrypoints.serve.utils.sse_keep_alive import with_sse_keep_alive
-from vllm.exceptions import GenerationError
 
 from vllm_prism.config.settings import SettingError
 from vllm_prism.serving.keys import refuse_misplaced_keys
@@ -78,11 +78,16 @@ def guarded_response_stream(events: AsyncGenerator[str, None]) -> AsyncGenerator
                     yield event
                     num_sent += 1
         except Exception as error:
-            cause = error.__context__ if isinstance(error.__context__, GenerationError) else error
-            body = {"type": "error", "code": "server_error", "message": str(cause), "param": None}
+            body = {"type": "error", "code": "server_error", "message": _message(error), "param": None}
             yield f"event: error\ndata: {json.dumps(body | {'sequence_number': num_sent})}\n\n"
 
     return with_sse_keep_alive(ending_in_errors(), KEEP_ALIVE_SECONDS)
+
+
+def _message(error: Exception) -> str:
+    """vLLM fails in turn as it makes an event of a failure, whose own message is then that check's input."""
+    refused = error.errors()[0]["input"] if isinstance(error, ValidationError) else None
+    return refused["error"]["message"] if isinstance(refused, dict) and "error" in refused else str(error)
 
 
 async def _refuse(request: Request) -> None:
