@@ -57,5 +57,5 @@ $(BIN)/lm_eval: $(BIN)/uv
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[ray,eval]' --group dev
+	$(INSTALL) --editable '.[ray]' --group dev
 	touch $@

@@ -21,8 +21,8 @@ import vllm_prism
 from vllm_prism.batch.dataset import DEFAULT_BATCH_SIZE
 from vllm_prism.batch.execution import compute, connected
 from vllm_prism.batch.job import Job, Recipe
-from vllm_prism.batch.prompts import PromptColumn
-from vllm_prism.batch.readers import Source
+from vllm_prism.inputs.rows import RowReader
+from vllm_prism.inputs.source import Source
 from vllm_prism.launch import start_engine
 
 # Carried by every row, so that a driver that held its input would show it.
@@ -52,7 +52,7 @@ def engine_seconds(questions: list[str], settings: dict) -> float:
 def worker_seconds(source: Path, settings: dict) -> float:
     """From the first batch's return until the output is in place."""
     recipe = Recipe(vllm_prism.DEMO_MODEL, settings)
-    job = Job(Source(source, PromptColumn()), source.with_name("timed.jsonl"), recipe)
+    job = Job(Source(source, RowReader()), source.with_name("timed.jsonl"), recipe)
     with job.held():
         returns = [time.perf_counter() for _ in compute(job, 1, DEFAULT_BATCH_SIZE)]
         job.publish()

@@ -23,6 +23,12 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+def written(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
 @functools.cache
 def load_vocabulary(family):
     """A golden checkpoint's tokenizer, and our vocabulary of it."""

@@ -10,18 +10,19 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from tests.batch.test_files import answer, job_for, written
-from tests.evaluate.test_command import contents, evaluate, results, saved
-from tests.helpers import ask, copy_checkpoint
+from tests.batch.test_files import answer, job_for, staged_requests
+from tests.evaluate.support import contents, evaluate, results, saved
+from tests.helpers import ask, copy_checkpoint, user, written
 from vllm_prism import DEMO_MODEL, cli
 from vllm_prism.batch.job import Job, Recipe
-from vllm_prism.batch.prompts import PromptColumn
-from vllm_prism.batch.readers import Source
 from vllm_prism.batch.worker import Worker
 from vllm_prism.config import inheritance
 from vllm_prism.config.presets import PRESETS
+from vllm_prism.config.resumption import Resumption
 from vllm_prism.evaluate.store import Store
-from vllm_prism.fingerprint import changes, engine_fingerprint, resumed
+from vllm_prism.fingerprint import changes, engine_fingerprint
+from vllm_prism.inputs.rows import RowReader
+from vllm_prism.inputs.source import Source
 
 ROWS = "prompt\na\nb\nc\nd\n"
 REVERSED = "prompt\nd\nc\nb\na\n"
@@ -67,7 +68,7 @@ def other_defaults(monkeypatch):
 
 def job_of(folder, model, **arguments):
     recipe = Recipe(str(model), BATCH_SETTINGS, {"dtype": "float32"} | arguments)
-    return Job(Source(folder / "in.jsonl", PromptColumn()), folder / "out.jsonl", recipe)
+    return Job(Source(folder / "in.jsonl", RowReader()), folder / "out.jsonl", recipe)
 
 
 def test_input_that_changes_before_it_is_staged_costs_no_row_its_own_answer(tmp_path):
@@ -79,7 +80,7 @@ def test_input_that_changes_before_it_is_staged_costs_no_row_its_own_answer(tmp_
             answer(job)
         assert job.num_finished() == 0
         written(source, ROWS)
-        assert pq.read_table(job.stage(4)[0])["prompt"].to_pylist() == list("abcd")
+        assert [request["prompt"] for request in staged_requests(job)] == list(map(user, "abcd"))
 
 
 @pytest.mark.parametrize("stage", ["survey", "stage", "publish"])
@@ -165,15 +166,16 @@ def test_a_model_that_changes_while_the_engine_starts_is_refused(engine, model, 
     stale = engine_fingerprint(str(model), arguments) | {"model file config.json": "0"}
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     with pytest.raises(ValueError, match=r"did not load the model.*config\.json was 0"):
-        Worker(str(model), {}, PromptColumn(), arguments, stale)
+        Worker(str(model), {}, arguments, fingerprint=stale)
 
 
 def test_a_released_batch_goes_on_under_its_saved_settings(released, model, engine, other_defaults):
     job = job_of(released, model)
     with job.held():
-        first, _ = job.checkpoint.reports()
+        first, _ = (json.loads(samples[0]["prism"]) for _, samples in job.checkpoint.saved())
+        resumed = BATCH_SETTINGS | staged_requests(job)[0]["settings"]
         assert ask(engine("llada"), "Hi", **BATCH_SETTINGS)[1].settings != first["settings"]
-        assert ask(engine("llada"), "Hi", **job.settings())[1].settings == first["settings"] | SINCE_RELEASE
+        assert ask(engine("llada"), "Hi", **resumed)[1].settings == first["settings"] | SINCE_RELEASE
 
 
 @pytest.mark.slow
@@ -212,7 +214,8 @@ def test_a_released_evaluation_opens_whole_and_goes_on(released, model, engine, 
     data = ("--task", "gsm8k", "--data", released / "problems.jsonl", "--prism-max-tokens", 16)
     arguments = (*data, "--method", "greedy", "--method", "prism-k2", "--dtype", "float32")
     rows, files = results(out), contents(out)
-    assert evaluate(None, out, *arguments, "--limit", 2, model=model) == rows
+    again = evaluate(None, out, *arguments, "--limit", 2, model=model)
+    assert {method: {key: row[key] for key in rows[method]} for method, row in again.items()} == rows
 
     evaluate(engine("llada"), out, *arguments, model=model)
     assert all(
@@ -233,6 +236,39 @@ def test_a_released_evaluation_of_the_demo_opens_though_the_demo_lost_its_settin
     Store(tmp_path, "demo", DEMO_MODEL, {}, [])
     with pytest.raises(ValueError, match="model was checkpoint"):
         Store(tmp_path, "demo", str(Path(__file__).parent / "golden/llada"), {}, [])
+
+
+def resumed(stated, reports):
+    resumption = Resumption()
+    for report in reports:
+        resumption.add({}, report)
+    return stated | resumption.settings({})
+
+
+def test_one_rows_settings_do_not_pass_to_another(engine, monkeypatch):
+    llm, resumption = engine("llada"), Resumption()
+    rows = [{}, {"preset": "paper"}, {"initial_width": 4, "seed": 1}, {"initial_width": 4, "seed": 2}]
+
+    def settings(own):
+        return ask(llm, "Hi", **{"max_tokens": 2, "seed": 0} | own)[1].settings
+
+    fresh = list(map(settings, rows))
+    for own, saved_settings in zip(rows[1:3], fresh[1:3], strict=True):
+        resumption.add(own, {"settings": saved_settings, "notes": []})
+    assert [settings(resumption.settings(own)) for own in rows] == fresh
+    monkeypatch.setitem(inheritance._DECLARED, "temperature", 1.3)
+    assert [settings(resumption.settings(own)) for own in rows[1:]] == fresh[1:]
+
+
+def test_a_released_batch_goes_on_without_the_row_fields_that_it_never_read(released, model):
+    messages = [*user("Hi"), {"role": "assistant", "content": "Hello"}]
+    source = written(released / "in.jsonl", (json.dumps({"messages": messages, "seed": "x"}) + "\n") * 3)
+    manifest = json.loads((path := released / "out.jsonl.checkpoint/manifest.json").read_text())
+    manifest["run"]["input"] = Source(source, RowReader()).digest()
+    path.write_text(json.dumps(manifest))
+    for _ in range(2):
+        with (job := job_of(released, model)).held():
+            assert [request["prompt"] for request in staged_requests(job)] == [messages]
 
 
 def test_what_was_fitted_to_one_prompt_is_not_handed_on(engine):

@@ -1,20 +1,17 @@
 """What a run's answers depend on, so that `batch` and `eval` never mix two configurations in one result.
 
-The files and the stated arguments are compared, and a change is refused. What they resolve to also depends
-on this package's defaults, so a resumed run takes its settings from the reports that it has saved.
+The files and the stated arguments are compared, and a change is refused.
 """
 
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from vllm_prism.config import notes
 from vllm_prism.config.function import VerifierFunction
-from vllm_prism.config.presets import PRESETS
 
 # What loading a model may read. A trainer's folder also has logs and the optimizer's state.
 _MODEL_FILES = (
@@ -78,25 +75,6 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         f"{name} was {_shown(before.get(name))} and is now {_shown(now.get(name))}"
         for name in names[:_MAX_CHANGES_SHOWN]
     )
-
-
-def resumed(stated: Mapping[str, Any], reports: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """The arguments of `PrismParams` with which a run goes on as its saved reports began."""
-    saved: dict[str, Any] = {}
-    for report in reports:
-        adjusted = notes.adjusted_settings(report["notes"])
-        saved = {name: value for name, value in report["settings"].items() if name not in adjusted}
-        # A seed that nobody fixed was chosen for that one prompt.
-        if not notes.was_repeatable(report["notes"]):
-            saved.pop("seed", None)
-        if not adjusted:
-            break
-    if not saved:
-        return dict(stated)
-    # A setting that is newer than the reports gets the value at which it changes nothing.
-    saved = PRESETS["paper"] | {"prune_after": 1} | saved
-    # A stated preset would rank above the saved values, and bring today's meaning with it.
-    return {name: value for name, value in stated.items() if name != "preset"} | {"inherited": saved}
 
 
 def _source(role: str, name: str, revision: str | None, arguments: Mapping[str, Any]) -> dict[str, str]:

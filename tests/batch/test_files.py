@@ -12,40 +12,44 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.helpers import user, written
 from vllm_prism import DEMO_MODEL, cli
-from vllm_prism.batch import readers, writers
+from vllm_prism.batch import writers
 from vllm_prism.batch.cluster import place
+from vllm_prism.batch.columns import added_schema, joined
 from vllm_prism.batch.job import Job, Recipe
-from vllm_prism.batch.prompts import BadRow, PromptColumn
-from vllm_prism.batch.readers import Source
+from vllm_prism.inputs.json_files import MAX_JSON_DEPTH
+from vllm_prism.inputs.rows import RowReader
+from vllm_prism.inputs.source import Source
 
-CLEAN = [{"id": "007", "prompt": "a, b"}, {"id": "1e3", "prompt": 'two\n"lines"; é'}]
-ADDED = {"generated_text": "text", "prism": {"answer": "1"}, "error": None}
-
-
-def written(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode())
-    return path
-
-
-def rows_of(path, **options):
-    return list(Source(path, PromptColumn(), **options).rows())
+REPORT = {"answer": "1", "settings": {}, "notes": []}
+ADDED = {"generated_text": "text", "prism": REPORT, "error": None}
 
 
 def job_for(source, output, overwrite=False, **settings):
-    return Job(Source(source, PromptColumn()), output, Recipe(DEMO_MODEL, settings), overwrite)
+    return Job(Source(source, RowReader()), output, Recipe(DEMO_MODEL, settings), overwrite)
 
 
 def answer(job, batch_size=2, batches=slice(None)):
     """Save a result for some of the staged batches, and return the numbers of their rows."""
     numbers = []
     for file in job.stage(batch_size)[batches]:
-        requests = pq.read_table(file).to_pylist()
-        numbers += [request["row"] for request in requests]
-        results = [request | ADDED | {"prism": json.dumps(ADDED["prism"])} for request in requests]
-        job.save(pa.Table.from_pylist(results, pa.schema([*pq.read_schema(file), *writers.RESULT_SCHEMA])))
+        staged = pq.read_table(file)
+        numbers += staged["row"].to_pylist()
+        results = [
+            [{"error": row["problem"]}]
+            if row["problem"]
+            else [ADDED | {"prism": json.dumps(REPORT)}] * json.loads(row["request"])["settings"].get("n", 1)
+            for row in staged.to_pylist()
+        ]
+        job.checkpoint.save(joined(staged, results, added_schema(has_samples=True)))
     return numbers
+
+
+def staged_requests(job):
+    return [
+        json.loads(text) for file in job.stage(100) for text in pq.read_table(file)["request"].to_pylist()
+    ]
 
 
 def convert(source, output, **options):
@@ -70,55 +74,6 @@ def interrupted(seven, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("a.csv", 'id,prompt\n007,"a, b"\n1e3,"two\n""lines""; é"\n'),
-        ("a.CSV", '\ufeffid,prompt\r\n007,"a, b"\r\n1e3,"two\n""lines""; é"'),
-        ("a.csv", '\n,\nid,prompt\n\n007,"a, b"\n,\n  \n1e3,"two\n""lines""; é"\n\n'),
-        ("a.csv", 'id;prompt\n007;a, b\n1e3;"two\n""lines""; é"\n'),
-        ("a.csv", 'sep=;\n"id";"prompt";\r007;a, b;\r1e3;"two\n""lines""; é";\r'),
-        ("a.csv", 'id, prompt\n007, "a, b"\n1e3, "two\n""lines""; é"\n'),
-        ("a.tsv", 'id\tprompt\n007\ta, b\n1e3\t"two\n""lines""; é"\n'),
-        ("a.jsonl", "\n".join(map(json.dumps, CLEAN))),
-        ("a.jsonl", "\ufeff" + "\r\n \r\n".join(json.dumps(row, ensure_ascii=False) for row in CLEAN)),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, text):
-    rows = rows_of(written(tmp_path / name, text))
-    assert [(row.values, row.problem) for row in rows] == [(values, None) for values in CLEAN]
-
-
-def test_one_column_keeps_its_commas(tmp_path):
-    rows = rows_of(written(tmp_path / "a.csv", 'Prompt\na, b; c\n"d, e"\n""\n'))
-    assert [row.values["Prompt"] for row in rows] == ["a, b; c", "d, e", ""]
-
-
-def test_another_encoding_is_named_not_guessed(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes("prompt\né\n".encode("cp1252"))
-    with pytest.raises(ValueError, match="--encoding"):
-        rows_of(path)
-    assert rows_of(path, encoding="cp1252")[0].values == {"prompt": "é"}
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "problem"),
-    [
-        ("a.jsonl", '\n{"prompt": "cut\n{"prompt": "ok"}', "a.jsonl line 2 is not a JSON object"),
-        ("a.jsonl", '[1]\n{"prompt": "ok"}', "it is a list"),
-        ("a.jsonl", "[" * 100_000 + '\n{"prompt": "ok"}', "line 1 is not a JSON object (Stack overflow"),
-        ("a.jsonl", '{"a":' * 65 + "1" + "}" * 65 + '\n{"prompt": "ok"}', "nested over 64 deep"),
-        ("a.csv", "id,prompt\n1,a, b\n2,ok", "line 2 has more cells than the header"),
-        ("a.csv", 'id,prompt\n1,"a" b\n2,ok', "line 2 has a misplaced quote"),
-    ],
-    ids=range(6),
-)
-def test_a_malformed_row_spoils_only_itself(tmp_path, name, text, problem):
-    bad, good = rows_of(written(tmp_path / name, text))
-    assert problem in bad.problem
-    assert (good.values["prompt"], good.problem) == ("ok", None)
-
-
-@pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
         ("a.csv", "id;question\n1;a", "no column named 'prompt' or 'messages'; found 'id', 'question'"),
@@ -127,9 +82,15 @@ def test_a_malformed_row_spoils_only_itself(tmp_path, name, text, problem):
         ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2 opens a quote"),
         ("a.csv", "prompt\n", "has no rows"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "a", "prism": 1}', "a column 'prism'"),
-        ("a.jsonl", '{"prompt": "a", "messages": [{}]}', "choose one with --column"),
-        ("a.jsonl", "prompt\na", "no row can be read as JSON Lines"),
-        ("a.json", '[\n{"prompt": "a"}\n]', "a JSON document"),
+        ("a.jsonl", '{"prompt": "a", "messages": [{}]}', "line 1: a row has both"),
+        ("a.jsonl", "prompt\na", "can be answered: a.jsonl line 1 is not a JSON object"),
+        (
+            "a.csv",
+            "Quiz\n\nid;question\n1;a",
+            "found 'id', 'question'. Name the prompt's column with --column",
+        ),
+        ("a.csv", "prompt,prism_wdith\na,2", "a.csv line 2: prism_wdith: no such setting"),
+        ("a.csv", "subject,body\nHi,Why?", "pass --column body"),
         ("a.parquet", "prompt\na", "can't be read as Parquet"),
         ("a.xlsx", "", "must be a file ending in"),
     ],
@@ -139,51 +100,6 @@ def test_unusable_input_is_refused_by_cause(tmp_path, capsys, name, text, cause)
     assert cli.main(["batch", DEMO_MODEL, str(source), str(tmp_path / "out.jsonl")]) == 2
     assert cause in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [source]
-
-
-def test_an_endless_line_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="line 1 has over 16,777,216 characters"):
-        rows_of(written(tmp_path / "a.jsonl", "x" * (readers.MAX_LINE_CHARACTERS + 1)))
-
-
-def test_a_folder_is_read_in_order_of_name(tmp_path):
-    for name in ("b.csv", "a/z.csv", ".hidden/a.csv", "_SUCCESS", "README.md"):
-        written(tmp_path / name, f"prompt\n{name}")
-    source = Source(tmp_path, PromptColumn())
-    assert [row.values["prompt"] for row in source.rows()] == ["a/z.csv", "b.csv"]
-    assert source.skipped == [tmp_path / "README.md"]
-    written(tmp_path / "c.jsonl", "{}")
-    with pytest.raises(ValueError, match="mixes CSV and JSON Lines"):
-        Source(tmp_path, PromptColumn())
-
-
-def test_prompts_are_found_and_read():
-    messages = [{"role": "user", "content": "hi"}]
-    assert PromptColumn().read({" Prompt ": "hi", "messages": None}) == "hi"
-    assert PromptColumn().read({"MESSAGES": json.dumps(messages)}) == messages
-    assert PromptColumn().read({"prompt": [messages[0] | {"name": None}]}) == messages
-    assert PromptColumn("Q").read({"q": "no", "Q": "yes", "prompt": "no"}) == "yes"
-    with pytest.raises(ValueError, match="--raw"):
-        PromptColumn(raw=True).check(["messages"])
-
-
-@pytest.mark.parametrize(
-    ("row", "problem"),
-    [
-        ({"prompt": " \n"}, "empty"),
-        ({"prompt": None}, "empty"),
-        ({"prompt": 0}, "not int"),
-        ({"prompt": "\ud800"}, "not valid Unicode"),
-        ({"id": 1}, "found 'id'"),
-        ({"messages": "hi"}, "not JSON"),
-        ({"messages": ["hi"]}, "a list of objects"),
-        ({"messages": [{"role": "user", "content": ""}]}, "empty"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must be text"),
-    ],
-)
-def test_an_unusable_prompt_is_a_bad_row(row, problem):
-    with pytest.raises(BadRow, match=problem):
-        PromptColumn().read(row)
 
 
 def test_json_lines_keep_their_spelling(tmp_path):
@@ -212,7 +128,7 @@ def test_any_json_column_survives_parquet(tmp_path_factory, values):
 
 
 def test_the_deepest_json_survives_parquet(tmp_path):
-    value = "[" * (readers.MAX_JSON_DEPTH - 1) + "1" + "]" * (readers.MAX_JSON_DEPTH - 1)
+    value = "[" * (MAX_JSON_DEPTH - 1) + "1" + "]" * (MAX_JSON_DEPTH - 1)
     source = written(tmp_path / "in.jsonl", f'{{"prompt": "p", "v": {value}}}')
     (found,) = pq.read_table(convert(source, tmp_path / "out"))["v"].to_pylist()
     assert str(found) == value
@@ -273,12 +189,58 @@ def test_finished_output_is_replaced_only_when_asked(seven, tmp_path, name):
         (".", "must lie apart"),
         ("notes", "did not write"),
         ("a.csv", "can't write"),
+        ("a.XLSX", "can't write"),
     ],
 )
 def test_overwrite_never_takes_other_files(seven, tmp_path, output, cause):
     written(tmp_path / "notes" / "mine.txt", "")
     with pytest.raises(ValueError, match=cause):
         job_for(seven, tmp_path / output, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out"])
+def test_each_sample_is_a_row_of_the_output(tmp_path, name):
+    lines = [{"custom_id": str(n), "body": {"messages": user("Hi"), "n": n}} for n in (2, 1, 3)]
+    lines.insert(2, {"custom_id": "bad", "body": {"input": "Hi"}})
+    job = job_for(written(tmp_path / "in.json", json.dumps(lines, indent=2)), output := tmp_path / name)
+    with job.held():
+        assert answer(job, batch_size=1, batches=slice(1, 2)) == [1]
+        assert answer(job, batch_size=3) == [0, 2, 3]
+        job.publish()
+    rows = (
+        pq.read_table(output).to_pylist()
+        if output.is_dir()
+        else map(json.loads, output.read_text().splitlines())
+    )
+    assert [(row["custom_id"], row["sample_index"], row["error"] is None) for row in rows] == [
+        *[("2", 0, True), ("2", 1, True), ("1", 0, True), ("bad", 0, False)],
+        *[("3", index, True) for index in range(3)],
+    ]
+
+
+def test_a_seed_per_row_gives_way_to_a_rows_own(tmp_path):
+    source = Source(written(tmp_path / "in.csv", "prompt,seed\na,\na,3\na,\n"), RowReader())
+    job = Job(source, tmp_path / "out", Recipe(DEMO_MODEL, {"seed": 10}, has_seed_per_row=True))
+    with job.held():
+        assert [request["settings"] for request in staged_requests(job)] == [{"seed": s} for s in (10, 3, 12)]
+
+
+def test_the_user_is_told_how_the_input_was_read(tmp_path):
+    turns = json.dumps([*user("Hi"), {"role": "assistant", "content": "Hello"}])
+    for split in ("train", "test"):
+        written(
+            tmp_path / f"in/{split}.tsv", f"Export\nmessages\tSeed\tstop\n{turns}\t1\tx\n{turns}\tone\tx\n"
+        )
+    notices = "\n".join(job_for(tmp_path / "in", tmp_path / "out").notices)
+    for told in (
+        "header is test.tsv line 2",
+        "own Seed",
+        "only data, and do not change a reply: stop",
+        "splits test, train",
+        "left out of 2",
+        "2 row(s) can't be answered, such as test.tsv line 4: seed",
+    ):
+        assert told in notices
 
 
 def test_a_resume_stages_only_the_gaps(seven, interrupted, tmp_path):
@@ -297,6 +259,9 @@ def test_a_resume_stages_only_the_gaps(seven, interrupted, tmp_path):
     [
         (None, None, ["--seed", "1"], "seed was 0 and is now 1"),
         (None, None, ["--dtype", "float16"], "engine dtype was unset and is now float16"),
+        (None, None, ["--n", "2"], "n was unset and is now 2"),
+        (None, None, ["--seed-per-row"], "seed-per-row was unset"),
+        (None, None, ["--system", "Be brief."], "system was unset"),
         (None, None, ["--raw"], "raw was False and is now True"),
         ("in.csv", "prompt\n" + "q\n" * 7, [], "input was"),
         ("out.jsonl.checkpoint/manifest.json", '{"format_version": 3}', [], "has format 3, not 2"),
@@ -356,4 +321,4 @@ def test_without_ray_the_command_says_what_to_install():
     code = f"{hidden}; from vllm_prism.cli import main; sys.exit(main(['batch', 'm', 'a.csv', 'b.jsonl']))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 2
-    assert "pip install 'vllm-prism[ray]'" in done.stderr
+    assert "pip install '.[ray]'" in done.stderr

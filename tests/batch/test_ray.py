@@ -79,16 +79,33 @@ def test_example_runs(watched, name):
 
 
 def test_a_local_run_stays_on_this_machine(tmp_path, demo_llm, watched):
-    (source := tmp_path / "in.csv").write_text(f'\ufeffid;Text\r\n007;"{QUESTIONS[0]}"\r\n')
-    flags = ["--raw", "--column", "text", "--sampler", "plain", "--seed", "3", "--max-tokens", "16"]
+    (source := tmp_path / "in.csv").write_text(f'\ufeffid;Text;max_tokens\r\n007;"{QUESTIONS[0]}";16\r\n')
+    flags = [
+        "--raw",
+        "--column",
+        "text",
+        "--sampler",
+        "plain",
+        "--seed",
+        "3",
+        "--max-tokens",
+        "8",
+        "--n",
+        "2",
+    ]
 
     with Run(source, tmp_path / "out", *flags, wrapper=watched) as run:
         assert run.finish() == 0, run.stderr
 
     rows = pq.read_table(tmp_path / "out").to_pylist()
-    assert [(row["id"], row["Text"]) for row in rows] == [("007", QUESTIONS[0])]
-    check_answers(rows, demo_llm.generate(QUESTIONS[0], PrismParams(sampler="plain", seed=3, max_tokens=16)))
-    bars = [line for line in run.stderr.splitlines() if line]
+    assert [(row["id"], row["Text"], row["sample_index"]) for row in rows] == [
+        ("007", QUESTIONS[0], n) for n in (0, 1)
+    ]
+    (output,) = demo_llm.generate(QUESTIONS[0], PrismParams(sampler="plain", seed=3, max_tokens=16, n=2))
+    assert [row["generated_text"] for row in rows] == [choice.text for choice in output.outputs]
+    check_answers(rows[:1], [output])
+    notice, *bars = filter(None, run.stderr.splitlines())
+    assert notice.startswith("Rows set their own max_tokens.")
     assert all(line.startswith(("Starting engines", "Generating")) for line in bars), run.stderr
     assert re.search(r"1/1 \[\S+<\S+, .*row", bars[-1])
 
@@ -166,16 +183,16 @@ class TestOnTwoNodes:
 
     @pytest.mark.exhaustive
     def test_a_dataset_gains_three_columns(self, address, expected):
-        inputs = [{"id": f"{n:03d}", "messages": user(q)} for n, q in enumerate([*QUESTIONS[:9], " "])]
+        inputs = [
+            {"id": f"{n:03d}", "messages": user(q), "seed": 3} for n, q in enumerate([*QUESTIONS[:9], " "])
+        ]
         dataset = ray.data.from_items(inputs, override_num_blocks=1)
         with pytest.raises(ValueError, match="found 'id', 'messages'"):
             generate(dataset, DEMO_MODEL, column="question")
-        with pytest.raises(ValueError, match="n must be 1"):
-            generate(dataset, DEMO_MODEL, params(n=2))
 
-        results = generate(dataset, DEMO_MODEL, params(), batch_size=4, **ENGINE)
+        results = generate(dataset, DEMO_MODEL, PrismParams(initial_width=6), batch_size=4, **ENGINE)
 
         rows = sorted(results.take_all(), key=lambda row: row["id"])
-        assert [{"id": row["id"], "messages": row["messages"]} for row in rows] == inputs
+        assert [{"id": row["id"], "messages": row["messages"], "seed": row["seed"]} for row in rows] == inputs
         check_answers(rows[:9], expected[:9])
         assert rows[9]["error"] == "the prompt is empty"

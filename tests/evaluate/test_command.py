@@ -1,6 +1,5 @@
 """`vllm-prism eval` through the real engine."""
 
-import argparse
 import json
 import shutil
 import subprocess
@@ -10,38 +9,16 @@ from statistics import fmean
 import pytest
 from PIL import Image
 
+from tests.evaluate.support import contents, evaluate, results, saved
 from vllm_prism import DEMO_MODEL, demo
-from vllm_prism.evaluate import command
 from vllm_prism.evaluate.answering import answer_all
 from vllm_prism.evaluate.methods import DEFAULT_METHODS, Method
 from vllm_prism.evaluate.plots import entropy_figure
+from vllm_prism.evaluate.problem import Problem
 from vllm_prism.evaluate.store import locked
-from vllm_prism.evaluate.tasks import Problem
 
 NUM_PROBLEMS = 10
 DEMO = ("--task", "demo", "--limit", NUM_PROBLEMS, "--seed", 3)
-
-
-def evaluate(llm, out, *arguments, model=DEMO_MODEL):
-    """The command on a running engine; with None for `llm`, it must not need one. Returns rows by name."""
-    parser = argparse.ArgumentParser()
-    command.add_parser(parser.add_subparsers())
-    args = parser.parse_args(map(str, ["eval", model, "--out", out, *arguments]))
-    command.prepare(args).run(lambda: llm or pytest.fail("the engine was started"))
-    return results(out)
-
-
-def results(out):
-    return {row["name"]: row for row in json.loads((out / "results.json").read_text())}
-
-
-def saved(out, method):
-    _, *records = map(json.loads, (out / "answers" / f"{method}.jsonl").read_text().splitlines())
-    return sorted(records, key=lambda record: record["problem"])
-
-
-def contents(directory):
-    return {path: path.read_bytes() for path in directory.rglob("*.json*")}
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +45,20 @@ def test_rows_follow_from_the_saved_answers(finished):
         assert len({report["settings"]["seed"] for report in reports}) == NUM_PROBLEMS
         assert sum(stage["count"] for stage in row["verifier"]) == round(row["verifier_calls"] * NUM_PROBLEMS)
         assert row["paper"] is None
+        answers = [[candidate["answer"] for candidate in report["candidates"]] for report in reports]
+        assert row["any_right"] == fmean(truth in own for truth, own in zip(truths, answers, strict=True))
+        assert row["candidates"] == fmean(map(len, answers))
     assert rows["prism-k8"]["accuracy"] >= 0.5
     assert rows["greedy"]["settings"].items() >= {"initial_width": 1, "temperature": 0}.items()
     assert rows["one-sample"]["settings"]["temperature"] > 0
+
+
+def test_any_of_k_shows_what_a_poor_verifier_loses(demo_llm, tmp_path):
+    row = evaluate(demo_llm, tmp_path, *DEMO, "--method", "chance:final_width=16,verifier=random,vote=best")[
+        "chance"
+    ]
+    assert row["any_right"] > row["accuracy"]
+    assert f" {100 * row['any_right']:.1f} | 16.0 |" in (tmp_path / "results.md").read_text()
 
 
 def test_the_verifier_is_measured_at_each_prune_and_at_the_end(finished):
@@ -132,7 +120,7 @@ def test_answers_come_as_they_finish_and_stopping_frees_the_engine(demo_llm):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (("--seed", 4), "other data: problem 1 differs"),
+        (("--seed", 4), "other data or prompts: problem 1 differs"),
         (("--prism-cache", "shared"), "cache was unset and is now shared"),
         (("--prism-seed", 1), "seed was unset and is now 1"),
         (("--prism-block-length", 32), "block_length was unset and is now 32"),

@@ -10,12 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_prism.evaluate.data import read_problems
+from tests.evaluate.support import problems_in
 from vllm_prism.evaluate.execution import Limits, runs_to_end
 from vllm_prism.evaluate.grading import Attempt, Grader
 from vllm_prism.evaluate.metrics import accuracy_interval, paired_difference, verifier_quality
+from vllm_prism.evaluate.problem import Problem
 from vllm_prism.evaluate.store import Log
-from vllm_prism.evaluate.tasks import TASKS, Problem
+from vllm_prism.evaluate.tasks import TASKS
 
 PATIENT = Limits(seconds=120)
 RIGHT = "def double(x):\n    return 2 * x"
@@ -45,7 +46,7 @@ def grade(problems, replies, limits, tmp_path):
 @pytest.mark.slow
 def test_reference_solutions_pass(task, file, solution, count, shared, tmp_path):
     path = shared / "data" / f"{file}.jsonl"
-    problems = read_problems(TASKS[task], path)
+    problems = problems_in(path, task)
     solutions = [solution.format_map(json.loads(line)) for line in path.read_bytes().splitlines()]
     limits = PATIENT if TASKS[task].kind == "code" else None
     verdicts = grade(problems, list(enumerate(solutions)), limits, tmp_path)

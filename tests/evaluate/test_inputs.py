@@ -8,11 +8,10 @@ import sys
 
 import pytest
 
+from tests.evaluate.support import problems_in
 from vllm_prism.cli import main
 from vllm_prism.config.settings import Settings
-from vllm_prism.evaluate.data import read_problems
 from vllm_prism.evaluate.methods import plan_methods
-from vllm_prism.evaluate.tasks import TASKS
 
 ROWS = [
     {"question": "A café sells 40 rolls a day. How many in 30 days?", "answer": "40 * 30 = 1200\n#### 1,200"},
@@ -93,7 +92,12 @@ def test_every_setting_can_be_swept(setting):
         ("--prism-question why", "each problem has its own"),
         ("--baseline best", "--baseline best is not among the methods: greedy"),
         ("--code-seconds 3", "--code-seconds is for code tasks"),
-        ("--data absent.jsonl", "No such file or directory: 'absent.jsonl'"),
+        ("--data absent.jsonl", "absent.jsonl does not exist"),
+        ("--task custom", "or your own problems with --data"),
+        ("--column question", "--column is for a file"),
+        ("--num-shots 2", "--num-shots needs --shots"),
+        ("--grader absent.py:grade", "there is no such file"),
+        ("--grader os:getcwd", "can't be called as grade(reply, row)"),
         ("--task gsm8k --data absent.jsonl --seed 1", "use --prism-seed"),
         ("--task demo-sums --list-length 9", "--list-length is for --task demo"),
         ("--task mbpp --data absent.jsonl", "Pass --allow-code-execution"),
@@ -113,13 +117,21 @@ def test_bad_options_are_refused_before_anything_starts(arguments, cause, tmp_pa
     [
         ("plain.jsonl", LINES.encode()),
         ("windows.jsonl", LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+        ("array.json", json.dumps(ROWS).encode()),
+        (
+            "table.csv",
+            (
+                "Quiz\nQuestion;Answer\n"
+                + "".join('"{question}";"{answer}"\n'.format_map(row) for row in ROWS)
+            ).encode(),
+        ),
         ("zipped.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_data_files_are_read(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
-    problems = read_problems(TASKS["gsm8k"], tmp_path / name)
+    problems = problems_in(tmp_path / name, "gsm8k")
     assert [problem.answer for problem in problems] == ["1200", "-2"]
     assert [problem.prompt.split("\n")[0] for problem in problems] == [row["question"] for row in ROWS]
 
@@ -128,7 +140,7 @@ def test_parquet_is_read_as_the_hub_stores_it(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     row = {"task_id": 11, "text": "Double it.", "test_list": ["assert f(2) == 4"], "test_setup_code": ""}
     parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "test.parquet")
-    [problem] = read_problems(TASKS["mbpp"], tmp_path / "test.parquet")
+    [problem] = problems_in(tmp_path / "test.parquet", "mbpp")
     assert problem.tests == "assert f(2) == 4"
     assert problem.prompt.startswith("Double it.") and problem.tests in problem.prompt
 
@@ -138,7 +150,7 @@ def test_hub_data_comes_from_the_hubs_cache_when_offline(tmp_path):
     for path, text in (("refs/main", commit), (f"snapshots/{commit}/test.jsonl", '{"problem": "1 + 1?"}')):
         (dataset / path).parent.mkdir(parents=True)
         (dataset / path).write_text(text)
-    for task, cause in (("math500", "test.jsonl, line 1, field 'answer'"), ("gsm8k", "a copy with --data")):
+    for task, cause in (("math500", "test.jsonl line 1: field 'answer'"), ("gsm8k", "a copy with --data")):
         run = subprocess.run(
             [sys.executable, "-m", "vllm_prism.cli", "eval", tmp_path, "--task", task, "--out", tmp_path],
             env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"},
@@ -152,24 +164,24 @@ def test_hub_data_comes_from_the_hubs_cache_when_offline(tmp_path):
     ("content", "cause"),
     [
         (b"\n", "has no problems"),
-        (LINES.encode() + b'{"question": "Why', "line 3: expected one JSON object a line"),
-        (json.dumps(ROWS).encode(), "line 1: expected one JSON object a line, got a list"),
-        (b'{"problem": "1 + 1?", "answer": "2"}', "field 'question': --task gsm8k needs it"),
-        (b'{"question": " ", "answer": "2"}', "field 'question': it is blank"),
+        (LINES.encode() + b'{"question": "Why', "line 3 is not a JSON object"),
+        (b'{"problem": "1 + 1?", "answer": "2"}', "no column named 'question'; found 'problem', 'answer'"),
+        (b'{"question": "1 + 1?"}', "field 'answer': --task gsm8k needs it"),
+        (b'{"question": " ", "answer": "2"}', "line 1: the prompt is empty"),
         (b'{"question": "1 + 1?", "answer": null}', "field 'answer'"),
         (b'{"question": "1 + 1?", "answer": "1 + 1 is 2"}', "end with #### and a number"),
-        (LINES.encode("utf-16"), "is not UTF-8 text"),
+        (LINES.encode("utf-16"), "--encoding utf-16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_data_file_is_refused_with_its_cause(content, cause, tmp_path):
     (tmp_path / "data.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
-        read_problems(TASKS["gsm8k"], tmp_path / "data.jsonl")
+        problems_in(tmp_path / "data.jsonl", "gsm8k")
 
 
 def test_tests_that_no_reply_could_pass_are_refused(tmp_path):
     row = {"text": "Double it.", "test_list": ["assert\N{NO-BREAK SPACE}f(2) == 4"]}
     (tmp_path / "data.jsonl").write_text(json.dumps(row))
-    with pytest.raises(ValueError, match="line 1, field 'test_list': it is not Python"):
-        read_problems(TASKS["mbpp"], tmp_path / "data.jsonl")
+    with pytest.raises(ValueError, match="line 1: field 'test_list': it is not Python"):
+        problems_in(tmp_path / "data.jsonl", "mbpp")

@@ -81,10 +81,19 @@ class Reader:
         return {reply: lettered(answer) for reply, answer in answers.items()}
 
 
-def extract_answer(text: str, task: str, question: str = "", is_cut_off: bool | None = None) -> Answer | None:
+def extract_answer(
+    text: str, task: str, question: str = "", is_cut_off: bool | None = None, pattern: str | None = None
+) -> Answer | None:
     """The answer of one text on its own."""
-    reader = Reader(task, question)
+    reader = Reader(task, question, pattern)
     return reader.read([reader.reply(text, is_cut_off)])[1][0]
+
+
+def read_reference(text: str, question: str) -> tuple[str, Answer | None]:
+    """The task that a right answer, or a worked solution, belongs to; and its answer."""
+    reader = Reader("auto", question)
+    task, (answer,) = reader.read([reader.reply(text, is_cut_off=False)])
+    return task, answer
 
 
 def _commonest_look(replies: Sequence[Reply], question: Question) -> str:

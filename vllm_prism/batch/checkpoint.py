@@ -5,14 +5,14 @@ import itertools
 import json
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vllm_prism.batch.prompts import RESULT_COLUMNS
+from vllm_prism.batch.columns import SAMPLE_INDEX, Samples, added_schema
 from vllm_prism.batch.writers import flush_to_disk
 from vllm_prism.fingerprint import FREE_ARGUMENTS, changes
 
@@ -28,6 +28,13 @@ class Checkpoint:
         self.scratch = folder / "scratch"
         self._results = folder / "results"
         self._manifest = folder / "manifest.json"
+        self.began_in_format_1 = False
+        # What is wrong with a manifest is told when the folder is held.
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            manifest = json.loads(self._manifest.read_text())
+            self.began_in_format_1 = bool(self.finished()) and (
+                manifest["format_version"] == 1 or manifest["began_in_format_1"]
+            )
 
     @contextmanager
     def held(self, identities: Mapping[int, Mapping[str, Any]]) -> Iterator[None]:
@@ -54,33 +61,38 @@ class Checkpoint:
         """The rows that have results, in order."""
         return [range(*map(int, file.stem.split("-"))) for file in sorted(self._results.glob("*-*.parquet"))]
 
-    def save(self, results: pa.Table) -> None:
-        """Keep the result columns of a table whose `row` column numbers its rows."""
+    def save(self, results: pa.Table) -> int:
+        """Keep the result columns of a table whose `row` column numbers its rows. Returns how many rows."""
         numbers = results["row"].to_pylist()
-        for _, run in itertools.groupby(range(len(numbers)), lambda index: numbers[index] - index):
-            indices = list(run)
+        gaps = [index for index, pair in enumerate(itertools.pairwise(numbers), 1) if pair[1] - pair[0] > 1]
+        for start, stop in itertools.pairwise([0, *gaps, len(numbers)]):
             draft = self.scratch / "results.parquet"
-            pq.write_table(results.select(RESULT_COLUMNS).take(indices), draft)
+            pq.write_table(results[start:stop].select(added_schema(has_samples=True).names), draft)
             flush_to_disk(draft)
-            draft.replace(self._file(range(numbers[indices[0]], numbers[indices[-1]] + 1)))
+            draft.replace(self._file(range(numbers[start], numbers[stop - 1] + 1)))
+        return len(set(numbers))
 
-    def results(self, num_rows: int) -> Iterator[dict[str, Any]]:
-        """The result of every row, in order."""
+    def results(self, num_rows: int) -> Iterator[Samples]:
+        """The results of every row, in order."""
         finished = self.finished()
         if [rows.start for rows in finished] + [num_rows] != [0] + [rows.stop for rows in finished]:
             raise ValueError(f"{self._results} does not hold each of the {num_rows} rows once")
-        return self._saved()
+        return (samples for _, samples in self.saved())
 
-    def reports(self) -> Iterator[dict[str, Any]]:
-        """Those of the rows that have been answered so far."""
-        return (json.loads(result["prism"]) for result in self._saved() if result["prism"])
-
-    def _saved(self) -> Iterator[dict[str, Any]]:
-        for file in map(self._file, self.finished()):
+    def saved(self) -> Iterator[tuple[int, Samples]]:
+        """The number and results of each row that has been answered so far, in order."""
+        for rows in self.finished():
+            by_row: list[Samples] = []
             try:
-                yield from pq.ParquetFile(file).read().to_pylist()
+                for result in pq.ParquetFile(self._file(rows)).read().to_pylist():
+                    if not result.pop(SAMPLE_INDEX.name, 0):
+                        by_row.append([])
+                    by_row[-1].append(result)
             except (pa.ArrowException, OSError) as error:
-                raise ValueError(f"{file} is damaged ({error}); delete it and run again") from None
+                raise ValueError(
+                    f"{self._file(rows)} is damaged ({error}); delete it and run again"
+                ) from None
+            yield from zip(rows, by_row, strict=True)
 
     def discard(self) -> None:
         self._results.rename(self.scratch / "discarded")
@@ -95,7 +107,11 @@ class Checkpoint:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()
         draft = self.scratch / "manifest.json"
-        manifest = {"format_version": FORMAT_VERSION, "run": identities[str(FORMAT_VERSION)]}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "began_in_format_1": self.began_in_format_1,
+            "run": identities[str(FORMAT_VERSION)],
+        }
         draft.write_text(json.dumps(manifest, indent=2))
         flush_to_disk(draft)
         draft.replace(self._manifest)

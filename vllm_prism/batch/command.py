@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_prism.batch.dataset import DEFAULT_BATCH_SIZE
-from vllm_prism.batch.prompts import PromptColumn
 from vllm_prism.config.flags import flag, keyword
 from vllm_prism.config.inheritance import check_conflicts
+from vllm_prism.inputs.flags import add_input_flags, open_source
 from vllm_prism.launch import add_engine_flags, engine_arguments, search_settings
 
 if TYPE_CHECKING:
@@ -31,14 +31,18 @@ def add_parser(subcommands: Any) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help="A hub name, or a path that every node has.")
     parser.add_argument(
-        "input", metavar="INPUT", type=_path, help="A JSON Lines, CSV or Parquet file, or a folder of them."
+        "input", metavar="INPUT", type=_path, help="A JSON, CSV, text or Parquet file, or a dataset's folder."
     )
     parser.add_argument(
         "output", metavar="OUTPUT", type=_path, help="A .jsonl file, or else a folder for Parquet parts."
     )
-    parser.add_argument("--column", metavar="NAME", help="The prompt's column (default: prompt or messages).")
     parser.add_argument("--raw", action="store_true", help="Send text as it is, without the chat template.")
-    parser.add_argument("--encoding", default="utf-8-sig", help="Of a text input (default: UTF-8).")
+    parser.add_argument(
+        "--n", type=_count, default=1, help="Samples for each row; each is a row of the output."
+    )
+    parser.add_argument(
+        "--seed-per-row", action="store_true", help="Add a row's number to --seed, so equal prompts differ."
+    )
     parser.add_argument("--overwrite", action="store_true", help="Replace finished output.")
     parser.add_argument(
         "--workers", type=_count, metavar="N", help="Engines (default: as many as the GPUs allow, or 1)."
@@ -48,7 +52,7 @@ def add_parser(subcommands: Any) -> None:
         type=_count,
         default=DEFAULT_BATCH_SIZE,
         metavar="N",
-        help="The most rows sent to an engine, and saved, at once (default: %(default)s).",
+        help="The most rows that are sent, and saved, together (default: %(default)s).",
     )
     parser.add_argument(
         "--address",
@@ -59,20 +63,23 @@ def add_parser(subcommands: Any) -> None:
     for name in ("seed", "max_tokens", "temperature"):
         short = "--" + name.replace("_", "-")
         parser.add_argument(short, dest=keyword(name), metavar="VALUE", help=f"The same as {flag(name)}.")
+    add_input_flags(parser)
     add_engine_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(find_spec(package) for package in ("ray", "pyarrow", "pandas")):
-        raise ValueError("batch needs Ray Data: pip install 'vllm-prism[ray]'")
+    if not all(find_spec(package) for package in ("ray", "pandas")):
+        raise ValueError(
+            "batch needs Ray Data: install vllm-prism again with its extra, as in pip install '.[ray]'"
+        )
     if (args.address or "").startswith("ray://"):
         raise ValueError(
             "--address can't be a ray:// one; run this on a node of the cluster, with --address auto"
         )
     job = _job(args)
-    for file in job.source.skipped:
-        print(f"Skipping {file}: not a {job.source.format} file.", file=sys.stderr)
+    for notice in job.notices:
+        print(notice, file=sys.stderr)
     with job.held():
         num_resumed = job.num_finished()
         if num_resumed < job.num_rows:
@@ -93,14 +100,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _job(args: argparse.Namespace) -> "Job":
     from vllm_prism.batch.job import Job, Recipe
-    from vllm_prism.batch.readers import Source
 
     settings = search_settings(args)
     check_conflicts(settings)
     # A cluster's workers don't start in this process's directory.
     model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
-    source = Source(args.input, PromptColumn(args.column, args.raw), args.encoding)
-    return Job(source, args.output, Recipe(model, settings, engine_arguments(args)), args.overwrite)
+    if args.n > 1:
+        settings["n"] = args.n
+    recipe = Recipe(model, settings, engine_arguments(args), args.seed_per_row)
+    return Job(open_source(args.input, args, args.split, raw=args.raw), args.output, recipe, args.overwrite)
 
 
 def _compute(job: "Job", num_resumed: int, args: argparse.Namespace) -> None:

@@ -1,11 +1,11 @@
 """From a Ray `Dataset` of prompts to one with their results."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vllm_prism.batch.cluster import Placement, place
-from vllm_prism.batch.prompts import PromptColumn
+from vllm_prism.inputs.rows import RowReader
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 DEFAULT_BATCH_SIZE = 64
 # Ray's default is no limit, so a batch that kills every worker would be tried for ever.
 MAX_BATCH_RETRIES = 3
+_BATCHES_AT_ONCE = 2
 
 
 def generate(
@@ -23,6 +24,7 @@ def generate(
     *,
     column: str | None = None,
     raw: bool = False,
+    ignore_columns: Sequence[str] = (),
     workers: int | None = None,
     batch_size: int = DEFAULT_BATCH_SIZE,
     **engine_arguments: Any,
@@ -32,24 +34,42 @@ def generate(
     Like any Ray Data stage, it runs when the result is consumed, and may reorder rows.
 
     Args:
-        params: For every row. Defaults to `PrismParams()`.
+        params: For every row, under its own fields. Defaults to `PrismParams()`. With `n` above 1, each
+            sample is a row of the result, with a `sample_index`.
         column: Holds text or a list of messages. Defaults to `prompt` or `messages`.
         raw: Send text as it is, without the chat template.
+        ignore_columns: Those that are only data, though they are named like settings.
         workers: How many engines. Defaults to as many as the GPUs allow, or one on CPUs.
-        batch_size: The most rows that an engine is given at once.
+        batch_size: The most rows in a batch. An engine works on two at once.
         engine_arguments: For `vllm.LLM`.
     """
+    from vllm_prism.batch.columns import check_no_clash
+
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
-    if params is not None and params.n != 1:
-        raise ValueError(f"n must be 1, since a row has one generated_text; got {params.n}")
-    prompts = PromptColumn(column, raw)
-    if columns := dataset.columns():
-        prompts.check(columns)
+    if isinstance(ignore_columns, str):
+        raise TypeError("ignore_columns must be a list of names")
+    reader, columns = RowReader(column, raw, ignored=tuple(ignore_columns)), dataset.columns() or []
+    # An OpenAI request has an `n` of its own.
+    has_samples = (params is not None and params.n != 1) or (
+        not column and reader.matches(columns) == ["body"]
+    )
+    if columns:
+        reader.check(columns)
+        check_no_clash(columns, has_samples)
     placement = place_on_cluster(workers, engine_arguments, spare_cpus=1)
     # A block goes to one worker, however large it is.
     blocks = dataset.repartition(target_num_rows_per_block=batch_size)
-    return map_workers(blocks, placement, batch_size, model, params or {}, prompts, engine_arguments)
+    return map_workers(
+        blocks,
+        placement,
+        batch_size,
+        model=model,
+        params=params or {},
+        engine_arguments=engine_arguments,
+        reader=reader,
+        has_samples=has_samples,
+    )
 
 
 def place_on_cluster(workers: int | None, engine_arguments: Mapping[str, Any], spare_cpus: int) -> Placement:
@@ -68,7 +88,7 @@ def place_on_cluster(workers: int | None, engine_arguments: Mapping[str, Any], s
 
 
 def map_workers(
-    dataset: "Dataset", placement: Placement, batch_size: int | None, *worker_arguments: Any
+    dataset: "Dataset", placement: Placement, batch_size: int | None, **worker_arguments: Any
 ) -> "Dataset":
     from ray.data import ActorPoolStrategy
 
@@ -79,10 +99,14 @@ def map_workers(
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         return dataset.map_batches(
             Worker,
-            fn_constructor_args=worker_arguments,
+            fn_constructor_kwargs=worker_arguments,
             batch_size=batch_size,
             batch_format="pyarrow",
-            compute=ActorPoolStrategy(size=placement.workers),
+            compute=ActorPoolStrategy(
+                size=placement.workers,
+                max_concurrent_calls_per_actor=_BATCHES_AT_ONCE,
+                enable_true_multi_threading=True,
+            ),
             num_cpus=placement.num_cpus,
             num_gpus=placement.num_gpus,
             max_task_retries=MAX_BATCH_RETRIES,

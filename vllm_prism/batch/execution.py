@@ -20,7 +20,6 @@ from ray.exceptions import RayActorError, RayError
 from vllm_prism.batch.cluster import local_ray
 from vllm_prism.batch.dataset import map_workers, place_on_cluster
 from vllm_prism.batch.job import Job
-from vllm_prism.batch.prompts import PromptColumn
 
 _STDERR = 2
 
@@ -88,13 +87,18 @@ def compute(job: Job, workers: int | None, batch_size: int) -> Iterator[int]:
     staged = ray.data.read_datasource(
         _StagedBatches(files), override_num_blocks=len(files), num_cpus=0, concurrency=1
     )
-    column = PromptColumn(raw=job.source.column.raw)
-    worker_arguments = recipe.model, job.settings(), column, recipe.engine_arguments, job.engine_fingerprint
-    results = map_workers(staged, placement, None, *worker_arguments)
+    results = map_workers(
+        staged,
+        placement,
+        None,
+        model=recipe.model,
+        params=recipe.settings,
+        engine_arguments=recipe.engine_arguments,
+        fingerprint=job.engine_fingerprint,
+    )
     try:
         for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            job.save(batch)
-            yield len(batch)
+            yield job.checkpoint.save(batch)
     except RayError as error:
         raise ChildProcessError(f"{_explain(error)} (--verbose shows the workers' logs)") from error
 

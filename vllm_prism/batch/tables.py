@@ -4,28 +4,23 @@ import contextlib
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vllm_prism.batch.readers import ROWS_PER_TABLE, Source
+from vllm_prism.inputs.source import ROWS_PER_TABLE, Source
 
 # For a column that no one Parquet type can hold.
 _JSON_TEXT = pa.json_()
 _MISFITS = (pa.ArrowException, OverflowError, UnicodeError, RecursionError, OSError)
 
 
-def batched[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    return iter(lambda: list(itertools.islice(iterator, size)), [])
-
-
 def common_schema(source: Source) -> pa.Schema:
     """Reads the whole input, since its last row can change a column's type."""
-    if source.format == "Parquet":
-        schemas = dict.fromkeys(table.schema.remove_metadata() for table in source.parquet_tables())
+    if source.is_columnar:
+        schemas = dict.fromkeys(table.schema.remove_metadata() for table in source.tables())
         try:
             merged = pa.unify_schemas(list(schemas))
         except pa.ArrowException as error:
@@ -42,20 +37,20 @@ def common_schema(source: Source) -> pa.Schema:
 
 
 def tables(source: Source, schema: pa.Schema) -> Iterator[pa.Table]:
-    if source.format == "Parquet":
-        for table in source.parquet_tables():
+    if source.is_columnar:
+        for table in source.tables():
             present = table.column_names
             columns = [table[f.name] if f.name in present else pa.nulls(len(table), f.type) for f in schema]
             yield pa.table(columns, schema=schema)
         return
-    for rows in batched(source.rows(), ROWS_PER_TABLE):
+    for rows in itertools.batched(source.rows(), ROWS_PER_TABLE):
         yield pa.table(
             [_array([row.values.get(f.name) for row in rows], f.type) for f in schema], schema=schema
         )
 
 
 def _column_pieces(source: Source) -> Iterator[tuple[str, list[Any]]]:
-    for rows in batched(source.rows(), ROWS_PER_TABLE):
+    for rows in itertools.batched(source.rows(), ROWS_PER_TABLE):
         for name in dict.fromkeys(name for row in rows for name in row.values):
             yield name, [row.values.get(name) for row in rows]
 

@@ -4,26 +4,37 @@ import json
 import os
 import secrets
 import traceback
+from collections import deque
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 import vllm_prism
-from vllm_prism.batch.prompts import RESULT_COLUMNS, Prompt, PromptColumn
+from vllm_prism.batch.columns import Samples, added_schema, joined
 from vllm_prism.fingerprint import check_loaded
+from vllm_prism.inputs.conversations import BadRow
+from vllm_prism.inputs.request import RowRequest
+from vllm_prism.inputs.rows import RowReader
 
 if TYPE_CHECKING:
     from vllm import RequestOutput, SamplingParams
 
-RESULT_SCHEMA = pa.schema((name, pa.string()) for name in RESULT_COLUMNS)
+
+@dataclass
+class _Batch:
+    rows: list[dict[str, Any]]
+    results: dict[int, Samples] = field(default_factory=dict)
 
 
 class Worker:
-    """Answers batches of rows.
+    """Answers batches of rows. Calls may overlap, so that one batch fills the engine as another drains.
 
     Args:
         params: May be the arguments of `PrismParams`, which spares the driver from importing vLLM.
+        reader: None if the driver has read the rows, and sends each one's `request` or `problem`.
         fingerprint: What the driver found of the model's files. This node's must be the same.
     """
 
@@ -31,9 +42,33 @@ class Worker:
         self,
         model: str,
         params: "SamplingParams | Mapping[str, Any]",
-        column: PromptColumn,
         engine_arguments: Mapping[str, Any],
+        reader: RowReader | None = None,
+        has_samples: bool = True,
         fingerprint: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._reader, self._added = reader, added_schema(has_samples)
+        self._arrivals: deque[_Batch] = deque()
+        self._in_engine: dict[str, tuple[_Batch, int]] = {}
+        # An engine is not safe for threads, and torch keeps its device and thread pool for each.
+        self._engine_thread = ThreadPoolExecutor(1, "prism-engine")
+        self._engine_thread.submit(self._start, model, params, engine_arguments, fingerprint).result()
+
+    def __call__(self, rows: pa.Table) -> pa.Table:
+        names = rows.column_names
+        if self._reader:
+            names = [*self._reader.matches(names), *self._reader.field_columns(names)]
+        batch = _Batch(rows.select(names).to_pylist())
+        self._arrivals.append(batch)
+        self._engine_thread.submit(self._finish, batch).result()
+        return joined(rows, [batch.results[index] for index in range(len(rows))], self._added)
+
+    def _start(
+        self,
+        model: str,
+        params: "SamplingParams | Mapping[str, Any]",
+        engine_arguments: Mapping[str, Any],
+        fingerprint: Mapping[str, Any] | None,
     ) -> None:
         # An engine in a child process would outlive a killed actor, and keep its GPU.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -51,47 +86,49 @@ class Worker:
         if isinstance(params, Mapping):
             params = vllm_prism.PrismParams(**{"sampler": engine_arguments.get("sampler", "prism"), **params})
         self._params = params
-        self._column = column
         # Settings that no prompt could meet stop the run here, rather than fail every row.
-        self._llm.llm_engine.abort_request(self._enqueue("?"), internal=True)
+        self._llm.llm_engine.abort_request([RowRequest("?").enqueue(self._llm, params)])
 
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        results: list[dict[str, str]] = [{} for _ in range(len(batch))]
-        accepted = []
-        for result, row in zip(results, self._rows(batch), strict=True):
+    def _finish(self, batch: _Batch) -> None:
+        while len(batch.results) < len(batch.rows):
+            if self._arrivals:
+                self._enqueue(self._arrivals.popleft())
+                continue
+            for output in self._step():
+                owner, index = self._in_engine.pop(output.request_id)
+                owner.results[index] = _samples(output)
+
+    def _enqueue(self, batch: _Batch) -> None:
+        for index, row in enumerate(batch.rows):
             # One at a time, since vLLM drops a whole list for one prompt that it refuses.
             try:
-                self._enqueue(self._column.read(row))
-                accepted.append(result)
+                request = self._reader.read(row) if self._reader else _staged_request(row)
+                self._in_engine[request.enqueue(self._llm, self._params)] = batch, index
             except Exception as error:  # A chat template can raise anything.
-                result["error"] = str(error) or repr(error)
-        for result, output in zip(accepted, self._finish(), strict=True):
-            result.update(_result(output))
-        added = pa.Table.from_pylist(results, RESULT_SCHEMA)
-        return pa.table(batch.columns + added.columns, schema=pa.schema([*batch.schema, *RESULT_SCHEMA]))
+                batch.results[index] = [{"error": str(error) or repr(error)}]
 
-    def _rows(self, batch: pa.Table) -> list[dict[str, Any]]:
-        return batch.select(self._column.matches(batch.column_names)).to_pylist()
-
-    def _enqueue(self, prompt: Prompt) -> list[str]:
-        if self._column.raw and isinstance(prompt, str):
-            return self._llm.enqueue([prompt], self._params, use_tqdm=False)
-        messages: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self._llm.enqueue_chat([messages], self._params, use_tqdm=False)
-
-    def _finish(self) -> "list[RequestOutput]":
-        from vllm import RequestOutput
-
+    def _step(self) -> list[Any]:
         try:
-            return self._llm.wait_for_completion(RequestOutput, use_tqdm=False)
+            return [output for output in self._llm.llm_engine.step() if output.finished]
         except Exception:
             # An engine that lost a rank or its device never recovers, and Ray replaces only a dead actor.
             traceback.print_exc()
             os._exit(1)
 
 
-def _result(output: "RequestOutput") -> dict[str, str]:
-    choice = output.outputs[0]
-    if choice.finish_reason == "error":
-        return {"error": f"the search failed: {choice.stop_reason}"}
-    return {"generated_text": choice.text, "prism": json.dumps(vllm_prism.report(output).to_dict())}
+def _staged_request(row: Mapping[str, Any]) -> RowRequest:
+    if row["problem"]:
+        raise BadRow(row["problem"])
+    return RowRequest(**json.loads(row["request"]))
+
+
+def _samples(output: "RequestOutput") -> Samples:
+    return [
+        {"error": f"the search failed: {choice.stop_reason}"}
+        if choice.finish_reason == "error"
+        else {
+            "generated_text": choice.text,
+            "prism": json.dumps(vllm_prism.report(output, choice.index).to_dict()),
+        }
+        for choice in output.outputs
+    ]

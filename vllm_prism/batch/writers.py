@@ -12,14 +12,20 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vllm_prism.batch.readers import Source
+from vllm_prism.batch.columns import SAMPLE_INDEX, Samples, added_schema, joined
 from vllm_prism.batch.tables import common_schema, tables
-from vllm_prism.batch.worker import RESULT_SCHEMA
+from vllm_prism.inputs.source import Source
 
 TABLES_PER_PART = 64
 _PART_PATTERN = "part-[0-9][0-9][0-9][0-9][0-9][0-9].parquet"
 
-Results = Iterator[dict[str, Any]]
+_OTHER_FORMATS = {
+    *(".csv", ".tsv", ".txt", ".md", ".html", ".xml", ".json", ".ndjson", ".yaml", ".yml"),
+    *(".xlsx", ".xls", ".ods", ".arrow", ".feather", ".pkl", ".db", ".sqlite"),
+    *(".gz", ".bz2", ".zst", ".xz", ".zip", ".tar"),
+}
+
+Results = Iterator[Samples]
 
 
 def check_destination(output: Path, source: Path, overwrite: bool) -> None:
@@ -28,7 +34,7 @@ def check_destination(output: Path, source: Path, overwrite: bool) -> None:
         raise ValueError(
             f"the output {output} and the input {source} must lie apart, neither inside the other"
         )
-    if output.suffix.lower() in (".csv", ".tsv", ".json", ".ndjson", ".gz"):
+    if output.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"can't write {output.suffix}: name a .jsonl file, or a folder for Parquet parts")
     if not output.exists():
         return
@@ -47,8 +53,8 @@ def check_destination(output: Path, source: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{output} exists; pass --overwrite to replace it")
 
 
-def writer_for(output: Path, source: Source) -> "JsonLinesWriter | ParquetWriter":
-    return JsonLinesWriter(source) if _is_json_lines(output) else ParquetWriter(source)
+def writer_for(output: Path, source: Source, has_samples: bool) -> "JsonLinesWriter | ParquetWriter":
+    return (JsonLinesWriter if _is_json_lines(output) else ParquetWriter)(source, has_samples)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -58,39 +64,41 @@ def flush_to_disk(path: Path) -> None:
 
 
 class JsonLinesWriter:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, has_samples: bool) -> None:
+        self._source, self._has_samples = source, has_samples
 
     def write(self, path: Path, results: Results) -> None:
         # A lone surrogate can only be inside a string, where its backslash form is JSON's own.
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for row, result in zip(self._source.rows(), results, strict=True):
-                added = result | {"prism": result["prism"] and json.loads(result["prism"])}
-                if row.json_text and row.values:
-                    # Spliced, so that numbers keep their spelling and all their digits.
-                    file.write(f"{row.json_text[:-1]}, {_dumps(added)[1:]}\n")
-                else:
-                    file.write(_dumps(row.values | added) + "\n")
+            for row, samples in zip(self._source.rows(), results, strict=True):
+                # Spliced, so that numbers keep their spelling and all their digits.
+                opening = f"{(row.json_text or _dumps(row.values))[:-1]}, " if row.values else "{"
+                for index, result in enumerate(samples):
+                    added = result | {"prism": result["prism"] and json.loads(result["prism"])}
+                    if self._has_samples:
+                        added[SAMPLE_INDEX.name] = index
+                    file.write(f"{opening}{_dumps(added)[1:]}\n")
         flush_to_disk(path)
 
 
 class ParquetWriter:
     """Settles the schema when it is made, so that a clash shows before any compute is spent."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, has_samples: bool) -> None:
+        self._source, self._added = source, added_schema(has_samples)
         self._input_schema = common_schema(source)
 
     def write(self, path: Path, results: Results) -> None:
         path.mkdir()
-        schema = pa.schema([*self._input_schema, *RESULT_SCHEMA])
+        schema = pa.schema([*self._input_schema, *self._added])
         numbered = enumerate(tables(self._source, self._input_schema))
         for number, group in itertools.groupby(numbered, lambda item: item[0] // TABLES_PER_PART):
             part = path / f"part-{number:06d}.parquet"
             with pq.ParquetWriter(part, schema) as writer:
                 for _, table in group:
-                    added = pa.Table.from_pylist(list(itertools.islice(results, len(table))), RESULT_SCHEMA)
-                    writer.write_table(pa.table(table.columns + added.columns, schema=schema))
+                    writer.write_table(
+                        joined(table, list(itertools.islice(results, len(table))), self._added)
+                    )
             flush_to_disk(part)
 
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_prism.decoding import seeds
 from vllm_prism.evaluate.methods import Method
-from vllm_prism.evaluate.tasks import Problem
+from vllm_prism.evaluate.problem import Problem
+from vllm_prism.inputs.request import RowRequest
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -23,13 +24,10 @@ def answer_all(llm: "LLM", method: Method, problems: Mapping[int, Problem]) -> I
 
     engine = llm.llm_engine
     pending: dict[str, int] = {}
-    requests: list[str] = []
     clock = time.perf_counter()
     try:
         for index, problem in problems.items():
-            requests.append(_enqueue(llm, method, index, problem))
-            # vLLM adds a suffix to a request's id, and leaves it off the output.
-            pending[requests[-1].partition("-")[0]] = index
+            pending[_enqueue(llm, method, index, problem)] = index
         while pending:
             for output in engine.step():
                 if not (isinstance(output, RequestOutput) and output.finished):
@@ -49,7 +47,7 @@ def answer_all(llm: "LLM", method: Method, problems: Mapping[int, Problem]) -> I
                 }
     finally:
         if pending:
-            engine.abort_request(requests, internal=True)
+            engine.abort_request(list(pending))
 
 
 def _enqueue(llm: "LLM", method: Method, index: int, problem: Problem) -> str:
@@ -58,8 +56,9 @@ def _enqueue(llm: "LLM", method: Method, index: int, problem: Problem) -> str:
     # With one seed for all, every problem would get the same luck, and the intervals assume otherwise.
     seed = seeds.derive(method.settings.get("seed", 0), index) % 2**53
     params = PrismParams(**{"trace": True} | method.settings | {"seed": seed})
-    messages: list[Any] = [{"role": "user", "content": problem.prompt}]
     try:
-        return llm.enqueue_chat(messages, params, use_tqdm=False)[0]
+        return RowRequest(problem.conversation, problem.settings, problem.template_options).enqueue(
+            llm, params
+        )
     except ValueError as error:
         raise ValueError(f"method {method.name}, problem {index + 1}: {error}") from error

@@ -3,22 +3,25 @@
 import functools
 import json
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vllm_prism.config.resumption import Resumption
 from vllm_prism.evaluate.answering import answer_all
 from vllm_prism.evaluate.execution import Limits
+from vllm_prism.evaluate.function_grader import FunctionGrader
 from vllm_prism.evaluate.grading import Grader
 from vllm_prism.evaluate.methods import Method
 from vllm_prism.evaluate.plots import save_plots
+from vllm_prism.evaluate.problem import Problem
 from vllm_prism.evaluate.progress import tracked
 from vllm_prism.evaluate.results import summarise, with_differences
 from vllm_prism.evaluate.store import Store, locked
 from vllm_prism.evaluate.tables import markdown
-from vllm_prism.evaluate.tasks import TASKS, Problem
-from vllm_prism.fingerprint import check_loaded, resumed
+from vllm_prism.evaluate.tasks import TASKS
+from vllm_prism.fingerprint import check_loaded
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -30,7 +33,8 @@ class Evaluation:
 
     Attributes:
         title: The model's name in tables and plots.
-        limits: For running generated code; None for a maths task.
+        limits: For running generated code; None if none is run.
+        grader: The user's, if there is one.
     """
 
     model: str
@@ -42,6 +46,7 @@ class Evaluation:
     baseline: str
     limits: Limits | None
     directory: Path
+    grader: FunctionGrader | None = None
 
     def run(self, start_engine: Callable[[], "LLM"]) -> str:
         """Returns the tables. The engine is started only if an answer is missing."""
@@ -65,7 +70,7 @@ class Evaluation:
 
         # Opening a log checks it, and a mismatch should not surface hours into a run.
         logs = [store.answers(method) for method in self.methods]
-        grader = Grader(self.problems, self.limits, store.grades)
+        grader = self.grader or Grader(self.problems, self.limits, store.grades)
 
         rows = []
         for method, log in zip(self.methods, logs, strict=True):
@@ -74,15 +79,24 @@ class Evaluation:
             num_saved = len(self.problems) - len(missing)
             print(f"{method.name}: {len(missing):,} to answer, {num_saved:,} saved", file=sys.stderr)
             if missing:
-                settings = resumed(method.settings, (record["report"] for record in records.values()))
-                settings["inherited"] = {
-                    **(TASKS[self.task].inherited or {}),
-                    **settings.get("inherited", {}),
-                }
-                answers = answer_all(engine(), Method(method.name, settings), missing)
+                answers = answer_all(engine(), method, self._resumed(missing, records.values()))
                 for record in tracked(answers, len(missing), method.name):
                     store.save_problems()
                     log.append(record)
                     records[record["problem"]] = record
             rows.append(summarise(self.task, method, [records[i] for i in range(len(self.problems))], grader))
         return rows
+
+    def _resumed(
+        self, missing: Mapping[int, Problem], saved: Iterable[Mapping[str, Any]]
+    ) -> dict[int, Problem]:
+        """The problems, each with the settings that it inherits from the task and the saved answers."""
+        resumption, resumed = Resumption(), {}
+        for record in saved:
+            if record["problem"] < len(self.problems):
+                resumption.add(self.problems[record["problem"]].settings, record["report"])
+        for index, problem in missing.items():
+            settings = resumption.settings(problem.settings)
+            settings["inherited"] = {**(TASKS[self.task].inherited or {}), **settings.get("inherited", {})}
+            resumed[index] = replace(problem, settings=settings)
+        return resumed

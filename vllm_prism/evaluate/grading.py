@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from vllm_prism.answers.answer import Answer
 from vllm_prism.answers.equality import same_answer
-from vllm_prism.answers.extraction import extract_answer
+from vllm_prism.answers.extraction import extract_answer, read_reference
 from vllm_prism.answers.values import read_value
 from vllm_prism.evaluate.execution import Limits, runs_to_end
+from vllm_prism.evaluate.problem import Problem
 from vllm_prism.evaluate.progress import tracked
 from vllm_prism.evaluate.store import Log
-from vllm_prism.evaluate.tasks import Problem
 
 # Raise it when a saved verdict could now come out otherwise. Older ones are then worked out again.
 _RULES = 2
@@ -25,13 +25,14 @@ class Attempt(NamedTuple):
     problem: int
     text: str
     is_cut_off: bool = False
+    answer_pattern: str | None = None
 
 
 class Grader:
     """Grades each distinct answer to a problem once, and keeps the verdicts in `log`.
 
     Args:
-        limits: For running code. None for a maths task, where nothing is run.
+        limits: For running code. None for a task where nothing is run.
     """
 
     def __init__(self, problems: Sequence[Problem], limits: Limits | None, log: Log) -> None:
@@ -72,12 +73,18 @@ class Grader:
 
     def _extract(self, attempt: Attempt) -> Answer | None:
         problem = self._problems[attempt.problem]
+        if problem.kind:
+            return extract_answer(
+                attempt.text, problem.kind, problem.prompt, attempt.is_cut_off, attempt.answer_pattern
+            )
         if self._limits is None:
             return extract_answer(attempt.text, "math", problem.prompt, attempt.is_cut_off)
         # Whether code that was cut off is whole, its tests will tell.
         return extract_answer(attempt.text, "code", problem.opening)
 
     def _is_right(self, problem: Problem, answer: Answer | None) -> bool | None:
+        if problem.kind:
+            return same_answer(answer, read_reference(problem.answer or "", problem.prompt)[1])
         if self._limits is None:
             return same_answer(answer, read_value(problem.answer or ""))
         if not answer or answer.kind != "code":

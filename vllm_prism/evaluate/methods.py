@@ -37,7 +37,7 @@ def plan_methods(
     Raises:
         ValueError: For a bad setting, or a flag or sweep that no method would use.
     """
-    named = [_parse_method(spec) for spec in specs or (["prism"] if sweeps else DEFAULT_METHODS)]
+    named = _named(specs, sweeps)
     axes = _unique(map(_parse_sweep, sweeps), "the sweep of")
     for setting in axes:
         if not any(_is_open(method.settings, setting) for method in named):
@@ -51,6 +51,23 @@ def plan_methods(
                 "--method prism sets nothing"
             )
     return [_completed(method, flags, defaults) for method in swept]
+
+
+def check_open(specs: Sequence[str], sweeps: Sequence[str], of_rows: Iterable[str]) -> None:
+    """Refuse rows that state a setting in which the methods are meant to differ."""
+    compared = {setting for setting, _ in map(_parse_sweep, sweeps)}
+    compared.update(*(method.settings for method in _named(specs, sweeps)))
+    if "sampler" in compared:
+        compared.update(_WIDTHS)
+    for setting in sorted(compared.intersection(of_rows)):
+        raise ValueError(
+            f"rows of the data set {setting}, and so does a method or a sweep. Pass --ignore-column with its "
+            "column, or name methods that leave it open, such as --method prism"
+        )
+
+
+def _named(specs: Sequence[str], sweeps: Sequence[str]) -> list[Method]:
+    return [_parse_method(spec) for spec in specs or (["prism"] if sweeps else DEFAULT_METHODS)]
 
 
 def _built_in(name: str) -> dict[str, Any] | None:

@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from vllm_prism.evaluate.function_grader import FunctionGrader
 from vllm_prism.evaluate.grading import Attempt, Grader
 from vllm_prism.evaluate.methods import DEFAULT_METHODS, Method
 from vllm_prism.evaluate.metrics import accuracy_interval, paired_difference, verifier_quality
@@ -15,17 +17,26 @@ from vllm_prism.evaluate.paper import paper_figures
 Record = Mapping[str, Any]
 
 
-def summarise(task: str, method: Method, records: Sequence[Record], grader: Grader) -> dict[str, Any]:
+def summarise(
+    task: str, method: Method, records: Sequence[Record], grader: Grader | FunctionGrader
+) -> dict[str, Any]:
     """Costs are means per problem, except `seconds`, which is the total."""
     reports = [record["report"] for record in records]
-    # A lone trajectory is never put to a verifier.
-    scored = _scored_replies(records) if reports[0]["settings"]["initial_width"] > 1 else {}
+    finalists = [[_attempt(record, own) for own in record["report"]["candidates"]] for record in records]
     winners = [
-        Attempt(record["problem"], record["text"], _is_cut_off(report["candidates"][report["winner"]]))
-        for record, report in zip(records, reports, strict=True)
+        own[report["winner"]]._replace(text=record["text"])
+        for record, report, own in zip(records, reports, finalists, strict=True)
     ]
-    verdicts = grader.grade([*winners, *(reply for stage in scored.values() for reply, _ in stage)])
+    # A lone trajectory is never put to a verifier.
+    scored = _scored_replies([own for own in records if own["report"]["settings"]["initial_width"] > 1])
+    verdicts = grader.grade(
+        [*winners, *chain(*finalists), *(reply for stage in scored.values() for reply, _ in stage)]
+    )
     right = [verdicts[reply] for reply in winners]
+    any_right = [
+        verdicts[winner] or any(map(verdicts.get, own))
+        for winner, own in zip(winners, finalists, strict=True)
+    ]
 
     settings = reports[0]["settings"] | {"seed": method.settings.get("seed", 0)}
     is_in_paper = method.name in DEFAULT_METHODS
@@ -34,6 +45,8 @@ def summarise(task: str, method: Method, records: Sequence[Record], grader: Grad
         "problems": len(records),
         "accuracy": fmean(right),
         "interval": accuracy_interval(right),
+        "any_right": fmean(any_right),
+        "candidates": fmean(map(len, finalists)),
         **{cost: fmean(r[cost] for r in reports) for cost in ("nfe", "verifier_calls", "computed_tokens")},
         "seconds": sum(record["seconds"] for record in records),
         "paper": paper_figures(records[0]["model_type"], task, settings) if is_in_paper else None,
@@ -64,17 +77,19 @@ def _scored_replies(records: Sequence[Record]) -> dict[str, list[tuple[Attempt, 
     prunes: dict[str, list[tuple[Attempt, float]]] = defaultdict(list)
     final = []
     for record in records:
-        index, report = record["problem"], record["report"]
+        report = record["report"]
         for number, scores in enumerate(filter(None, (step["scores"] for step in report["trace"])), 1):
-            prunes[f"prune {number}"] += [(Attempt(index, own["text"]), own["score"]) for own in scores]
-        final += [
-            (Attempt(index, own["text"], _is_cut_off(own)), own["score"]) for own in report["candidates"]
-        ]
-    return {**prunes, "final": final}
+            prunes[f"prune {number}"] += [(_attempt(record, own), own["score"]) for own in scores]
+        final += [(_attempt(record, own), own["score"]) for own in report["candidates"]]
+    return {**prunes, "final": final} if final else {}
 
 
-def _is_cut_off(candidate: Record) -> bool:
-    return candidate["finish_reason"] == "length"
+def _attempt(record: Record, scored: Record) -> Attempt:
+    """`scored` is a candidate, or a guess at a prune."""
+    is_cut_off = scored.get("finish_reason") == "length"
+    return Attempt(
+        record["problem"], scored["text"], is_cut_off, record["report"]["settings"].get("answer_pattern")
+    )
 
 
 def _steps(reports: Sequence[Record]) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from vllm_prism.evaluate.methods import Method
-from vllm_prism.evaluate.tasks import Problem
+from vllm_prism.evaluate.problem import Problem
 from vllm_prism.fingerprint import FREE_ARGUMENTS, changes, engine_fingerprint, file_digest
 
 FORMAT = 2
@@ -98,9 +98,10 @@ class Store:
             if not saved and (directory / name).exists():
                 raise ValueError(f"{directory} has {name} but no problems.jsonl. Use another --out")
         for number, (before, now) in enumerate(zip(saved, problems, strict=False), 1):
-            if before != vars(now):
+            if before != json.loads(json.dumps(now.saved())):
                 raise ValueError(
-                    f"{directory} holds answers to other data: problem {number} differs. Use another --out"
+                    f"{directory} holds answers to other data or prompts: problem {number} differs. "
+                    "Use another --out"
                 )
         self._unsaved = problems[len(saved) :]
         self.grades = Log(directory / "grades.jsonl", {})
@@ -117,8 +118,12 @@ class Store:
     def save_problems(self) -> None:
         """Bind the directory to this setup. Left until an answer comes, so that a false start doesn't."""
         if self._unsaved:
-            self._problems.append(*map(vars, self._unsaved))
+            self._problems.append(*map(Problem.saved, self._unsaved))
             self._unsaved = []
+
+
+def began_in_format_1(directory: Path) -> bool:
+    return Log(directory / "problems.jsonl", {}).header["format"] == 1
 
 
 @contextmanager

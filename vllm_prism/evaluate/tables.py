@@ -16,6 +16,11 @@ def markdown(task: str, model: str, rows: Sequence[MethodResult]) -> str:
         "Costs are means per problem; seconds are for all of them.",
         _table([_accuracy_cells(row) for row in rows], num_labels=1),
     ]
+    if any(row["candidates"] > 1 for row in rows):
+        parts.append(
+            "Any of K is how often one of the K finished candidates was right. Far above Right,\n"
+            "the verifier and the vote are the limit; close to it, the sampling is."
+        )
     if paper := next((row["paper"] for row in rows if row["paper"]), None):
         parts.append(f"The Paper columns are what PRISM's authors report for {paper['model']}.")
     if quality := [_verifier_cells(row["name"], stage) for row in rows for stage in row["verifier"]]:
@@ -31,6 +36,8 @@ def _accuracy_cells(row: MethodResult) -> dict[str, str]:
         "Method": _text(row["name"]),
         "Right, %": _with_interval(row, ".1f"),
         "Paired difference": _with_interval(difference, "+.1f") if difference else "baseline",
+        "Any of K, %": f"{100 * row['any_right']:.1f}" if row["candidates"] > 1 else "",
+        "K": f"{row['candidates']:.1f}" if row["candidates"] > 1 else "",
         "Forwards": f"{row['nfe']:,.1f}",
         "Verifier calls": f"{row['verifier_calls']:,.1f}",
         "Computed tokens": f"{row['computed_tokens']:,.0f}",

@@ -1,16 +1,19 @@
 """The benchmarks: where each is published, what its rows hold, and how a row is asked and checked."""
 
 import ast
+import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from vllm_prism.answers.values import read_value
 from vllm_prism.demo.toys import TOYS
+from vllm_prism.evaluate.problem import Problem
+from vllm_prism.inputs.conversations import parsed
 
 
 def _python(source: str) -> str:
@@ -23,6 +26,21 @@ def _python(source: str) -> str:
     return source
 
 
+def _final_number(solution: str) -> str:
+    number = read_value(solution.rpartition("####")[2])
+    if not number or number.kind != "number":
+        raise ValueError("it must be a number, or end with #### and a number")
+    return number.text
+
+
+def _boxed(answer: str) -> str:
+    return f"The answer is \\boxed{{{answer}}}."
+
+
+def _fenced(code: str) -> str:
+    return f"```python\n{code.strip()}\n```"
+
+
 Text = Annotated[str, Field(pattern=r"\S")]
 Code = Annotated[Text, AfterValidator(_python)]
 
@@ -30,24 +48,10 @@ _ASK_FOR_BOX = "\n\nWork through it step by step, then give the final answer in 
 _ASK_FOR_CODE = "Reply with the whole function in one Python code block."
 
 
-@dataclass(frozen=True)
-class Problem:
-    """One user message, and what makes a reply to it right.
-
-    Attributes:
-        answer: The right answer to a maths problem.
-        opening: Code that comes before the reply's, which may continue it.
-        tests: Code that raises unless the reply's code is right.
-    """
-
-    prompt: str
-    answer: str | None = None
-    opening: str = ""
-    tests: str = ""
-
-
 class DatasetRecord(BaseModel):
     """The fields that are needed of a publisher's row."""
+
+    prompt_column: ClassVar[str] = "question"
 
     model_config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -60,7 +64,7 @@ class _Demo(DatasetRecord):
     answer: Text
 
     def problem(self) -> Problem:
-        return Problem(self.question, self.answer)
+        return Problem(self.question, self.answer, solution=_boxed(self.answer))
 
 
 class _Gsm8k(DatasetRecord):
@@ -69,49 +73,58 @@ class _Gsm8k(DatasetRecord):
 
     @field_validator("answer")
     @classmethod
-    def _final_number(cls, solution: str) -> str:
-        number = read_value(solution.rpartition("####")[2])
-        if not number or number.kind != "number":
-            raise ValueError("it must be a number, or end with #### and a number")
-        return number.text
+    def _ends_with_a_number(cls, solution: str) -> str:
+        _final_number(solution)
+        return solution
 
     def problem(self) -> Problem:
-        return Problem(self.question.strip() + _ASK_FOR_BOX, self.answer)
+        number = _final_number(self.answer)
+        # The publisher's notes for a calculator look like <<48/2=24>>.
+        working = re.sub("<<.*?>>", "", self.answer.rpartition("####")[0])
+        return Problem(self.question.strip() + _ASK_FOR_BOX, number, solution=working + _boxed(number))
 
 
 class _Math500(DatasetRecord):
+    prompt_column = "problem"
     statement: Text = Field(alias="problem")
     answer: Text
+    solution: Any = None
 
     def problem(self) -> Problem:
-        return Problem(self.statement.strip() + _ASK_FOR_BOX, self.answer.strip())
+        answer = self.answer.strip()
+        return Problem(
+            self.statement.strip() + _ASK_FOR_BOX, answer, solution=str(self.solution or _boxed(answer))
+        )
 
 
 class _HumanEval(DatasetRecord):
+    prompt_column = "prompt"
     prompt: Code
     entry_point: Code
     test: Code
+    canonical_solution: str | None = None
 
     def problem(self) -> Problem:
         return Problem(
-            f"Finish this function.\n\n```python\n{self.prompt.strip()}\n```\n\n{_ASK_FOR_CODE}",
+            f"Finish this function.\n\n{_fenced(self.prompt)}\n\n{_ASK_FOR_CODE}",
             opening=self.prompt,
             tests=f"{self.test}\ncheck({self.entry_point})",
+            solution=self.canonical_solution and _fenced(self.prompt + self.canonical_solution),
         )
 
 
 class _Mbpp(DatasetRecord):
+    prompt_column = "text"
     text: Text
-    test_list: Annotated[list[Code], Field(min_length=1)]
+    code: str | None = None
+    test_list: Annotated[list[Code], Field(min_length=1), BeforeValidator(lambda cell: parsed(cell, "it"))]
     test_setup_code: Annotated[str, AfterValidator(_python)] = ""
 
     def problem(self) -> Problem:
         # The tests are the only place that names the function.
         tests = "\n".join([self.test_setup_code, *self.test_list]).strip()
-        prompt = (
-            f"{self.text.strip()} It must pass these tests:\n\n```python\n{tests}\n```\n\n{_ASK_FOR_CODE}"
-        )
-        return Problem(prompt, tests=tests)
+        prompt = f"{self.text.strip()} It must pass these tests:\n\n{_fenced(tests)}\n\n{_ASK_FOR_CODE}"
+        return Problem(prompt, tests=tests, solution=self.code and _fenced(self.code))
 
 
 @dataclass(frozen=True)
@@ -119,20 +132,21 @@ class Task:
     """A benchmark.
 
     Attributes:
+        row: None for the user's own questions, which are sent as they are.
         settings: What every method starts from.
         hub_file: The dataset on the Hugging Face Hub, and its test split's file.
         inherited: What ranks below a method's settings, and above the model's.
     """
 
     name: str
-    row: type[DatasetRecord]
+    row: type[DatasetRecord] | None
     settings: Mapping[str, Any]
     hub_file: tuple[str, str] | None = None
     inherited: Mapping[str, Any] | None = None
 
     @property
     def kind(self) -> str:
-        return self.settings["task"]
+        return self.settings.get("task", "auto")
 
 
 _MATH = {"task": "math"}
@@ -143,6 +157,7 @@ _TEST_SPLIT = "test-00000-of-00001.parquet"
 TASKS = {
     task.name: task
     for task in (
+        Task("custom", None, {}),
         Task("gsm8k", _Gsm8k, _MATH, ("openai/gsm8k", f"main/{_TEST_SPLIT}"), _PAPERS_LENGTH),
         Task("math500", _Math500, _MATH, ("HuggingFaceH4/MATH-500", "test.jsonl"), _PAPERS_LENGTH),
         Task("humaneval", _HumanEval, _CODE, ("openai/openai_humaneval", f"openai_humaneval/{_TEST_SPLIT}")),

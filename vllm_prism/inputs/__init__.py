@@ -1,0 +1,1 @@
+"""From people's own files to requests, for `batch` and `eval`."""
