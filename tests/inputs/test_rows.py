@@ -20,6 +20,7 @@ def test_prompts_are_found_and_read():
     assert RowReader().read({" Prompt ": "hi", "messages": None}).prompt == messages
     assert RowReader().read({"MESSAGES": json.dumps(messages)}).prompt == messages
     assert RowReader().read({"prompt": [messages[0] | {"name": None}]}).prompt == messages
+    assert RowReader().read({"messages": [{"role": " User", "content": "hi"}]}).prompt == messages
     assert RowReader("Q", raw=True).read({"q": "no", "Q": "yes", "prompt": "no"}).prompt == "yes"
     with pytest.raises(ValueError, match="--raw"):
         RowReader(raw=True).check(["messages"])

@@ -5,10 +5,11 @@ from typing import Any
 
 Message = dict[str, Any]
 
-_SHAREGPT_ROLES = {
+# ShareGPT has several names for a role. A chat template may drop a turn whose role it does not know.
+_ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "assistant"], "assistant"),
-    "system": "system",
+    **{role: role for role in ("system", "developer", "tool", "function", "ipython")},
 }
 
 
@@ -79,13 +80,16 @@ def text_of(message: Message) -> str:
 
 
 def _message(turn: Any) -> Message:
-    if isinstance(turn, dict) and isinstance(turn.get("role"), str):
-        # Arrow gives every message every key that any of them has.
-        return {key: value for key, value in turn.items() if value is not None}
-    if not (isinstance(turn, dict) and isinstance(turn.get("from"), str)):
-        raise BadRow(
-            'messages must be a list of objects with a "role" and a "content", or "from" and "value"'
-        )
-    if (speaker := turn["from"].lower()) not in _SHAREGPT_ROLES:
-        raise BadRow(f"a turn is from {speaker!r:.80}, not human, gpt or system")
-    return {"role": _SHAREGPT_ROLES[speaker], "content": turn.get("value")}
+    match turn:
+        case {"role": str(role)}:
+            # Arrow gives every message every key that any of them has.
+            message = {key: value for key, value in turn.items() if value is not None}
+        case {"from": str(role)}:
+            message = {"content": turn.get("value")}
+        case _:
+            raise BadRow(
+                'messages must be a list of objects with "role" and "content", or "from" and "value"'
+            )
+    if (known := _ROLES.get(role.strip().lower())) is None:
+        raise BadRow(f"a turn is from {role!r:.80}, not system, user, assistant or tool")
+    return message | {"role": known}

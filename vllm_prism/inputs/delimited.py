@@ -77,7 +77,7 @@ def _is_title(line: Header, header: Header) -> bool:
 def line_records(file: TextFile) -> Iterator[Record]:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
-            yield Record({"prompt": line.rstrip("\r\n")}, file.place(number))
+            yield Record({"prompt": line.rstrip()}, file.place(number))
 
 
 def table_records(file: TextFile, header: Header, quoting: Quoting | None) -> Iterator[Record]:
