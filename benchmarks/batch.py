@@ -29,39 +29,41 @@ from vllm_prism.launch import start_engine
 PADDING = "x" * 4096
 
 
-def write_problems(path: Path, count: int) -> list[str]:
-    questions = [problem["question"] for problem in vllm_prism.demo.problems(count, seed=0)]
+def rows_of(count: int) -> list[dict[str, str]]:
+    return [{"prompt": own["question"], "notes": PADDING} for own in vllm_prism.demo.problems(count, seed=0)]
+
+
+def write_rows(path: Path, rows: list[dict]) -> Path:
     with path.open("w") as file:
-        file.writelines(json.dumps({"prompt": text, "notes": PADDING}) + "\n" for text in questions)
-    return questions
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
 
 
-def engine_seconds(questions: list[str], settings: dict) -> float:
-    """`LLM.generate` on all but the first batch, which warms the engine as it does a worker."""
+def engine_seconds(rows: list[dict[str, str]], settings: dict) -> float:
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
     llm = start_engine(vllm_prism.DEMO_MODEL)
-    chats = [[{"role": "user", "content": question}] for question in questions]
+    chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
     prompts = llm.get_tokenizer().apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     params = vllm_prism.PrismParams(**settings)
-    llm.generate(prompts[:DEFAULT_BATCH_SIZE], params, use_tqdm=False)
     start = time.perf_counter()
-    llm.generate(prompts[DEFAULT_BATCH_SIZE:], params, use_tqdm=False)
+    llm.generate(prompts, params, use_tqdm=False)
     return time.perf_counter() - start
 
 
-def worker_seconds(source: Path, settings: dict) -> float:
-    """From the first batch's return until the output is in place."""
-    recipe = Recipe(vllm_prism.DEMO_MODEL, settings)
-    job = Job(Source(source, RowReader()), source.with_name("timed.jsonl"), recipe)
+def worker_seconds(rows: list[dict], folder: Path, recipe: Recipe) -> float:
+    """From the engine's start, which a first batch of empty rows reports, until the output is in place."""
+    source = write_rows(folder / "rows.jsonl", [{}] * DEFAULT_BATCH_SIZE + rows)
+    job = Job(Source(source, RowReader()), folder / "timed.jsonl", recipe, overwrite=True)
     with job.held():
         returns = [time.perf_counter() for _ in compute(job, 1, DEFAULT_BATCH_SIZE)]
         job.publish()
+    assert job.num_failed == DEFAULT_BATCH_SIZE
     return time.perf_counter() - returns[0]
 
 
 def driver_peak_mib(source: Path, count: int) -> float:
     """With one-token replies: the driver's work is the same, and the engine's is small."""
-    write_problems(source, count)
+    write_rows(source, rows_of(count))
     files = [str(source), str(source.with_suffix(".out.jsonl"))]
     flags = ["--sampler", "plain", "--max-tokens", "1", "--address", ray.get_runtime_context().gcs_address]
     driver = psutil.Popen(
@@ -84,13 +86,12 @@ def main() -> None:
     args = parser.parse_args()
     settings = {"seed": 0, "initial_width": args.initial_width}
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "problems.jsonl")
-        questions = write_problems(source, DEFAULT_BATCH_SIZE + args.problems)
+        rows = rows_of(args.problems)
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            alone = pool.submit(engine_seconds, questions, settings).result()
+            alone = pool.submit(engine_seconds, rows, settings).result()
         print(f"LLM.generate: {args.problems / alone:.1f} rows/s", flush=True)
         with connected(None, verbose=False):
-            on_ray = worker_seconds(source, settings)
+            on_ray = worker_seconds(rows, Path(folder), Recipe(vllm_prism.DEMO_MODEL, settings))
             print(
                 f"one worker: {args.problems / on_ray:.1f} rows/s, {alone / on_ray:.0%} of that", flush=True
             )

@@ -29,8 +29,7 @@ class RowRequest:
 
     def enqueue(self, llm: "LLM", params: "SamplingParams") -> str:
         """Returns the `request_id` that its output will have."""
-        if self.settings:
-            params = self._over(params)
+        params = self.params_over(params)
         prompts: list[Any] = [self.prompt]
         if isinstance(self.prompt, str):
             ids = llm.enqueue(prompts, params, use_tqdm=False)
@@ -39,9 +38,11 @@ class RowRequest:
         # vLLM adds a suffix to a request's id, and leaves it off the output.
         return ids[0].partition("-")[0]
 
-    def _over(self, params: "SamplingParams") -> "SamplingParams":
+    def params_over(self, params: "SamplingParams") -> "SamplingParams":
         from vllm.sampling_params import StructuredOutputsParams
 
+        if not self.settings:
+            return params
         changes, keys = {}, dict(params.extra_args or {})
         for name, value in self.settings.items():
             keys.pop(f"prism_{name}", None)
