@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from benchmarks.checkpoints import Shape
+from vllm_prism.engine.cpu.products import has_products
 from vllm_prism.launch import start_engine
 
 # Fixed work: one token a step and no early end, on the window of PRISM's authors.
@@ -166,7 +167,7 @@ def run_searches(
 
 def matmul_rate(device: str = "cpu") -> float:
     """The best FLOP/s of torch's matrix product, over a few sizes; in bfloat16 if the device has it."""
-    has_bfloat16 = device != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    has_bfloat16 = device != "cpu" or has_products(torch.bfloat16)
     rates = []
     for size in (512, 1024, 2048) if device == "cpu" else (4096, 8192):
         first, second = torch.randn(2, size, size, device=device).to(

@@ -23,6 +23,7 @@ from benchmarks.measure import (
 from tests.reference.loop import PlainLoop
 from vllm_prism import vote
 from vllm_prism.demo.toys import TOYS, Toy
+from vllm_prism.engine.cpu.products import has_products
 
 
 def standard(folder: Path) -> None:
@@ -51,7 +52,7 @@ def _beside_plain_loop(
     **changes: Any,
 ) -> None:
     # Without bfloat16 products, the plain loop would be slow for a reason that is not its own.
-    dtype = torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+    dtype = torch.bfloat16 if has_products(torch.bfloat16) else torch.float32
     llm = engine_here(write_checkpoint(shape, folder), dtype=dtype)
     search = functools.partial(run_searches, llm, prompt_length=prompt_length, **changes)
     runs = {cache: search(cache=cache) for cache in caches}

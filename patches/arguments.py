@@ -61,7 +61,7 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
     from vllm.platforms import current_platform
 
     from vllm_prism.engine.config import is_ours
-    from vllm_prism.engine.registry import refuse_rivals
+    from vllm_prism.engine.registry import rivalry
     from vllm_prism.models import FAMILIES
     from vllm_prism.models.checkpoint import refuse_adapter
     from vllm_prism.serving.engine_flags import StartRefused, check_engine_args
@@ -75,13 +75,12 @@ def _create_model_config(create: Callable[..., Any], self: Any, args: Any, kwarg
     try:
         model_config = create(*args, **kwargs)
     except Exception as error:
-        try:
-            refuse_rivals([family.architecture for family in FAMILIES])
-        except ValueError as rivalry:
-            error.add_note(f"This may be the cause: {rivalry}")
+        if conflict := rivalry([family.architecture for family in FAMILIES]):
+            error.add_note(f"This may be the cause: {conflict}")
         raise
     try:
-        refuse_rivals(model_config.architectures)
+        if conflict := rivalry(model_config.architectures):
+            raise ValueError(conflict)
         check_engine_args(self, model_config, getattr(self, "prism_server_flags", {}))
     except ValueError as error:
         if hasattr(self, "prism_server_flags"):

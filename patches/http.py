@@ -11,12 +11,14 @@ import wrapt
 from vllm_prism.serving.refusals import refusing
 from vllm_prism.serving.reports import FinishReasonWithReport
 
+_RESPONSES = "vllm.entrypoints.openai.responses.api_router"
+
 
 @functools.cache
 def patch() -> None:
     wrapt.register_post_import_hook(_patch_chat, "vllm.entrypoints.openai.chat_completion.protocol")
     wrapt.register_post_import_hook(_patch_completion, "vllm.entrypoints.openai.completion.protocol")
-    wrapt.register_post_import_hook(_patch_responses, "vllm.entrypoints.openai.responses.api_router")
+    wrapt.register_post_import_hook(_patch_responses, _RESPONSES)
     for user in ("serving", "stream_processor"):
         wrapt.register_post_import_hook(_patch_tool_calls, f"vllm.entrypoints.openai.chat_completion.{user}")
     wrapt.register_post_import_hook(_patch_serving, "vllm.entrypoints.generate.base.serving")
@@ -42,7 +44,6 @@ def _patch_responses(module: ModuleType) -> None:
     wrapt.wrap_function_wrapper(
         module.OpenAIServingResponses, "responses_full_generator", _add_response_report
     )
-    wrapt.wrap_function_wrapper(module, "_convert_stream_to_sse_events", _guard_stream)
 
 
 def _patch_tool_calls(module: ModuleType) -> None:
@@ -99,12 +100,6 @@ async def _add_response_report(respond: Callable[..., Any], _: Any, args: Any, k
     return response
 
 
-def _guard_stream(convert: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
-    from vllm_prism.serving.routes import guarded_response_stream
-
-    return guarded_response_stream(convert(*args, **kwargs))
-
-
 def _add_report(init: Callable[..., None], choice: Any, args: Any, kwargs: dict[str, Any]) -> None:
     if isinstance(reason := kwargs.get("finish_reason"), FinishReasonWithReport):
         kwargs = kwargs | {"finish_reason": str(reason), "prism": reason.report}
@@ -112,8 +107,13 @@ def _add_report(init: Callable[..., None], choice: Any, args: Any, kwargs: dict[
 
 
 def _register_routes(register: Callable[..., None], _: None, args: Any, kwargs: Any) -> None:
-    from vllm_prism.serving.routes import prepare_app
+    from vllm_prism.serving.routes import guarded_response_stream, prepare_app
 
     server_args, app = args[:2]
     prepare_app(app, server_args)
     register(*args, **kwargs)
+
+    def guard_stream(convert: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
+        return guarded_response_stream(convert(*args, **kwargs), server_args.sse_keep_alive_interval)
+
+    wrapt.wrap_function_wrapper(_RESPONSES, "_convert_stream_to_sse_events", guard_stream)

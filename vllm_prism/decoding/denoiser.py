@@ -175,18 +175,16 @@ class Denoiser:
                 prediction = prediction.greedy_for(seed_index)
             quota = self._quota(state)
             if self.constraint:
-                chosen_by_quota[quota] = self._grammatical_run(
-                    state, prediction, seed_index, quota, threshold
-                )
+                chosen = self._grammatical_run(state, prediction, seed_index, quota, threshold)
             elif isinstance(state, EditingState):
-                chosen_by_quota[quota] = self._fills_and_edits(
-                    state, prediction, seed_index, quota, threshold
-                )
+                chosen = self._fills_and_edits(state, prediction, seed_index, quota, threshold)
             elif self._rule.uses_samples or quota not in chosen_by_quota:
                 # A step that looks ahead has also read the masks of later blocks.
                 masks = range(prediction.num_sampled)
-                chosen_by_quota[quota] = self._rule.choose(prediction, seed_index, quota, threshold, masks)
-            chosen = chosen_by_quota[quota]
+                chosen = self._rule.choose(prediction, seed_index, quota, threshold, masks)
+                chosen_by_quota[quota] = chosen
+            else:
+                chosen = chosen_by_quota[quota]
             if len(members) == 1:
                 state.commit(chosen, prediction, seed_index, self._stops)
                 return

@@ -7,7 +7,6 @@ from vllm.platforms import current_platform
 from vllm_prism.engine.attention.pages import PAGE_SIZE, pages_for
 from vllm_prism.engine.compilation import configure_compilation
 from vllm_prism.engine.cpu.notice import warn_of_fallback
-from vllm_prism.engine.deployment import read_levels
 from vllm_prism.models import FamilyConfig
 
 # A row can't be split, so the token budget must hold the longest. This keeps that affordable.
@@ -46,7 +45,6 @@ class PrismEngineConfig(VerifyAndUpdateConfig):
             warn_of_fallback(model)
         else:
             raise ValueError(f"vllm-prism runs on CUDA or CPU, not on {current_platform.device_type}.")
-        read_levels(model, vllm_config)
 
         vllm_config.parallel_config.worker_cls = worker
         scheduler.scheduler_cls = "vllm_prism.engine.core.scheduler.PrismScheduler"

@@ -34,15 +34,16 @@ def register_families() -> None:
         MODELS_CONFIG_MAP[family.architecture] = PrismEngineConfig
 
 
-def refuse_rivals(architectures: Iterable[str]) -> None:
+def rivalry(architectures: Iterable[str]) -> str | None:
     """Each of several registries holds whichever plugin came last, so a model could get parts of both."""
     for family in FAMILIES:
         if family.architecture in architectures and family.architecture in _replaced:
             for package in sorted(_replaced[family.architecture] | _others_serving(family)):
-                raise ValueError(
+                return (
                     f"Both vllm-prism and {package} serve {family.architecture}. Uninstall one; or set "
                     f"VLLM_PLUGINS={_OUR_PLUGINS} for vllm-prism, or to the other plugin's names for that."
                 )
+    return None
 
 
 def _others_serving(family: type[FamilyConfig]) -> set[str]:

@@ -141,7 +141,7 @@ def _refuse_unsupported(request: _Request) -> None:
 def _stated_params(request: _Request) -> PrismParams:
     values: Mapping[str, Any] = vars(request)
     stated = {name: values[name] for name in _IN_PARAMS if values.get(name) is not None}
-    for name in ("max_completion_tokens", "max_output_tokens"):
+    for name in _LENGTHS:
         if values.get(name) is not None:
             stated["max_tokens"] = values[name]
     stated["structured_outputs"] = request.extract_structured_outputs()

@@ -102,7 +102,7 @@ class Resolver:
         self.model = describe_model(vllm_config)
         self._levels = read_levels(vllm_config.model_config, vllm_config)
         self._max_width = operator_options(vllm_config).max_width
-        vocab_size, limit = vllm_config.model_config.get_vocab_size(), vllm_config.model_config.max_logprobs
+        vocab_size, limit = self.model.num_logits, vllm_config.model_config.max_logprobs
         self._max_logprobs = vocab_size if limit == -1 else min(limit, vocab_size)
         self._call_id: str | None = None
 
@@ -123,19 +123,44 @@ class Resolver:
         """Fill in what is inherited, and check all that does not depend on a prompt."""
         if isinstance(params, ResolvedParams):
             return params
-        for name, default in _NEUTRAL.items():
-            if not is_neutral(getattr(params, name), default):
-                raise SettingError(name, "vllm-prism can't honour this; leave it unset")
-        if not (isinstance(params.n, int) and 1 <= params.n <= MAX_CHOICES):
-            raise SettingError("n", f"must be a whole number from 1 to {MAX_CHOICES}")
+        self._check_fields(params)
+        resolution = self._resolution(params, suffix)
+        settings, stated = resolution.settings, resolution.stated
+        self._check(settings, params.n, num_prompts)
+        self._check_editing(settings, stated, is_constrained=bool(params.structured_outputs))
+        self._check_verifier(settings, stated)
+        grammar = checked_grammar(params, is_infill=bool(resolution.fixed))
+        if params.allowed_token_ids:
+            check_allowed(params, self._banned_ids, self.model.vocabulary.end_ids)
+
+        resolved = ResolvedParams(
+            **{name: copy(getattr(params, name)) for name in _PASSED_ON},
+            max_tokens=settings.max_tokens,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            logit_bias=checked_bias(params),
+            structured_outputs=grammar,
+            skip_clone=True,
+            resolution=resolution,
+        )
+        self._check_normalized(resolved)
+        return resolved
+
+    def check_grammar(self, params: ResolvedParams) -> None:
+        """vLLM's own check of a structured output, ahead of its turn. Any thread may call it."""
+        config = self._vllm_config
+        tokenizer = cached_tokenizer_from_config(config.model_config)
+        params._validate_structured_outputs(config.model_config, config.structured_outputs_config, tokenizer)
+
+    def _resolution(self, params: SamplingParams, suffix: str) -> Resolution:
         if isinstance(params, PrismParams):
             # A batch or an evaluation that is resumed goes on with the settings that it began with.
             stated, resumed = params.stated(), checked_level(params.inherited or {})
         else:
             stated, resumed = checked_level({name: getattr(params, name) for name in SAMPLING_FIELDS}), {}
         stated |= settings_in_extra_args(params.extra_args or {})
-        inherited = [resumed, *self._levels]
-        if is_json(params.structured_outputs):
+        inherited, grammar = [resumed, *self._levels], params.structured_outputs
+        if is_json(grammar):
             inherited.insert(0, {"task": "json"})
         settings, notes = resolve(stated, inherited, self.model.conventions)
         if fixed := self._fixed_tokens(settings, params, suffix):
@@ -146,58 +171,32 @@ class Resolver:
                     raise SettingError("max_tokens", f"the template has {len(fixed)} tokens")
                 stated["max_tokens"] = len(fixed)
             settings, notes = resolve(stated, inherited, self.model.conventions)
-        if (
-            settings.edit_threshold is not None
-            and params.structured_outputs
-            and "edit_threshold" not in stated
-        ):
+        if grammar and settings.edit_threshold is not None and "edit_threshold" not in stated:
             inherited.insert(0, {"edit_threshold": None})
             settings, notes = resolve(stated, inherited, self.model.conventions)
             notes.append("edit_threshold was turned off, since a rewritten token could break the grammar")
-        self._check(settings, params.n, num_prompts)
-        self._check_editing(settings, stated, is_constrained=bool(params.structured_outputs))
-        self._check_verifier(settings, stated)
         if "verifier_data" in stated and (settings.verifier != "external" or settings.initial_width == 1):
             notes.append("verifier_data was not used, since the operator's function was not asked")
-
-        grammar, vocabulary = checked_grammar(params, is_infill=bool(fixed)), self.model.vocabulary
         is_verbatim = bool(grammar and grammar.choice) and not stated.keys() & {"task", "answer_pattern"}
-        if params.allowed_token_ids:
-            check_allowed(params, self._banned_ids, vocabulary.end_ids)
+        call_id = self._call_id or uuid.uuid4().hex
+        return Resolution(settings, notes, stated, inherited, call_id, fixed, suffix, is_verbatim)
 
-        resolved = ResolvedParams(
-            **{name: copy(getattr(params, name)) for name in _PASSED_ON},
-            max_tokens=settings.max_tokens,
-            temperature=settings.temperature,
-            top_p=settings.top_p,
-            logit_bias=checked_bias(params),
-            structured_outputs=grammar,
-            skip_clone=True,
-            resolution=Resolution(
-                settings,
-                notes,
-                stated,
-                inherited,
-                self._call_id or uuid.uuid4().hex,
-                fixed,
-                suffix,
-                is_verbatim,
-            ),
-        )
-        if resolved.logprobs is not None and not 0 <= resolved.logprobs <= self._max_logprobs:
+    def _check_fields(self, params: SamplingParams) -> None:
+        for name, default in _NEUTRAL.items():
+            if not is_neutral(getattr(params, name), default):
+                raise SettingError(name, "vllm-prism can't honour this; leave it unset")
+        if not (isinstance(params.n, int) and 1 <= params.n <= MAX_CHOICES):
+            raise SettingError("n", f"must be a whole number from 1 to {MAX_CHOICES}")
+
+    def _check_normalized(self, params: ResolvedParams) -> None:
+        """The fields that vLLM puts into one form."""
+        if params.logprobs is not None and not 0 <= params.logprobs <= self._max_logprobs:
             raise SettingError(
                 "logprobs", f"must be from 0 to this engine's max_logprobs, {self._max_logprobs}"
             )
-        if max(map(len, resolved.stop or [""])) > MAX_STOP_CHARACTERS:
+        if max(map(len, params.stop or [""])) > MAX_STOP_CHARACTERS:
             raise SettingError("stop", f"a stop string may have at most {MAX_STOP_CHARACTERS:,} characters")
-        check_unicode("stop", "".join(resolved.stop or ()))
-        return resolved
-
-    def check_grammar(self, params: ResolvedParams) -> None:
-        """vLLM's own check of a structured output, ahead of its turn. Any thread may call it."""
-        config = self._vllm_config
-        tokenizer = cached_tokenizer_from_config(config.model_config)
-        params._validate_structured_outputs(config.model_config, config.structured_outputs_config, tokenizer)
+        check_unicode("stop", "".join(params.stop or ()))
 
     def _fixed_tokens(self, settings: Settings, params: SamplingParams, suffix: str) -> list[int]:
         if settings.template is None:

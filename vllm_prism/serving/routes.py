@@ -49,8 +49,7 @@ def prepare_app(app: FastAPI, args: Namespace) -> None:
         dependencies=[Depends(validate_json_request)],
         include_in_schema=False,
     )
-    # Fixed paths first, so that a path parameter does not match one of them.
-    for path in sorted(REFUSED_ROUTES, key=lambda path: "{" in path):
+    for path in REFUSED_ROUTES:
         app.add_api_route(path, _refuse, methods=["GET", "POST"], include_in_schema=False)
 
 
@@ -67,7 +66,7 @@ async def _create_messages(request: AnthropicMessagesRequest, raw_request: Reque
     return response
 
 
-def guarded_response_stream(events: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
+def guarded_response_stream(events: AsyncGenerator[str, None], interval: float) -> AsyncGenerator[str, None]:
     """vLLM's has no keep-alive, and drops the connection if a request fails."""
 
     async def ending_in_errors() -> AsyncGenerator[str, None]:
@@ -81,7 +80,7 @@ def guarded_response_stream(events: AsyncGenerator[str, None]) -> AsyncGenerator
             body = {"type": "error", "code": "server_error", "message": _message(error), "param": None}
             yield f"event: error\ndata: {json.dumps(body | {'sequence_number': num_sent})}\n\n"
 
-    return with_sse_keep_alive(ending_in_errors(), KEEP_ALIVE_SECONDS)
+    return with_sse_keep_alive(ending_in_errors(), interval)
 
 
 def _message(error: Exception) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from vllm_prism.engine.attention.pages import PAGE_SIZE, Layout, PageMemory
+from vllm_prism.engine.cpu.products import has_products
 
 # Rows are taken together while their keys and scores fit a CPU's cache.
 _GROUP_ELEMENTS = 1 << 21
@@ -123,7 +124,7 @@ def _attend_by_group(
 def _attend(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, is_hidden: torch.Tensor | None
 ) -> torch.Tensor:
-    if keys.is_cpu and keys.dtype != torch.float32 and not _has_16_bit_products():
+    if keys.is_cpu and not has_products(keys.dtype):
         return _attend(queries.float(), keys.float(), values.float(), is_hidden)
     flat = queries.reshape(len(keys), -1, keys.shape[2])
     scale = keys.shape[2] ** -0.5
@@ -139,11 +140,6 @@ def _attend(
         # matter near zero, where they are precise.
         scores = torch.baddbmm(masked(scores).amax(2, keepdim=True), flat, keys.mT, beta=-1, alpha=scale)
     return torch.bmm(masked(scores).softmax(2), values).view(queries.shape)
-
-
-@functools.cache
-def _has_16_bit_products() -> bool:
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _are_coarse(scores: torch.Tensor) -> bool:

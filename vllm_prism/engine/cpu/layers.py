@@ -14,6 +14,8 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_prism.engine.cpu.products import has_products
+
 _TYPICAL_TOKENS = 256
 _MIN_WIDENED_TOKENS = 6
 # As much of a weight as stays in the cache, in float32.
@@ -21,22 +23,15 @@ _WIDENED_ELEMENTS = 1 << 19
 
 
 class PackedLinear:
-    """A weight laid out once for oneDNN, where this CPU has a oneDNN kernel for its type.
-
-    Where it has none, a 16-bit product is several times slower than widening the weight and multiplying that.
-    """
+    """A weight laid out once for oneDNN; or, without a kernel for its type, widened as it is used."""
 
     def __init__(self, weight: torch.Tensor) -> None:
-        onednn = torch.ops.mkldnn
-        has_kernel = {
-            torch.float32: lambda: True,
-            torch.bfloat16: lambda: onednn._is_mkldnn_bf16_supported(),
-            torch.float16: lambda: onednn._is_mkldnn_fp16_supported(),
-        }
         is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        can_pack = is_x86 and torch.backends.mkldnn.is_available() and has_kernel[weight.dtype]()
-        self._widens = is_x86 and not has_kernel[weight.dtype]()
-        self._weight = onednn._reorder_linear_weight(weight, _TYPICAL_TOKENS) if can_pack else weight
+        can_pack = is_x86 and torch.backends.mkldnn.is_available() and has_products(weight.dtype)
+        self._widens = is_x86 and not has_products(weight.dtype)
+        self._weight = (
+            torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS) if can_pack else weight
+        )
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if self._weight.is_mkldnn:

@@ -53,7 +53,7 @@ class Execution:
         self._needs_warming = vllm_config.kernel_config.enable_jit_warmup
         self._verdict_head: VerdictHead | None = None
         self.read_verdict_head()
-        size = vllm_config.model_config.get_vocab_size()
+        size = model_info.num_logits
         self._sampler_arguments = size, model_info.vocabulary.banned_ids(size), device
         self._ranker = TokenRanker(*self._sampler_arguments)
         self.plain_path = TorchPath(
@@ -75,7 +75,7 @@ class Execution:
             raise
         head, edited = self._model.compute_logits, None
         if forward.sampling.edits:
-            edited = EditedHead(head, forward.sampling.edits, self._sampler_arguments[0], self._device)
+            edited = EditedHead(head, forward.sampling.edits, self._model_info.num_logits, self._device)
         results = path.sampler(edited.in_order() if edited else head, hidden, forward.sampling)
         if forward.sampling.wants_verdict and self._verdict_head is not None:
             num_reads = len(forward.layout.reads)
