@@ -11,6 +11,9 @@ from vllm_prism.answers.extraction import Reader
 
 METHODS = ("majority", "weighted", "best")
 
+# What a candidate or a group is ranked by, in order of precedence. Less is better.
+type Criteria = dict[str, float]
+
 
 @dataclass(frozen=True)
 class Vote:
@@ -106,45 +109,79 @@ class Ballots:
         found, miss = answer_keys(list(self._answers.values()))
         keys = dict(zip(self._answers, found, strict=True))
         shown = _shown(self._answers, keys)
-        is_stub = [reply.is_stub for reply in self._replies]
 
         groups: dict[str | None, list[int]] = {}
         names: dict[Key, str] = {}
-        for index in sorted(range(len(scores)), key=lambda index: (-scores[index], is_stub[index])):
+        for index in _best_first(range(len(scores)), lambda index: self._merit(index, scores)):
             name = names.setdefault(keys[index], shown[index]) if index in keys else None
             groups.setdefault(name, []).append(index)
-        unanswered = sorted(groups.pop(None, []), key=self._are_void.__getitem__)
+        unanswered = groups.pop(None, [])
 
-        def weight(members: Sequence[int]) -> float:
-            return math.fsum(scores[index] for index in members) if method == "weighted" else len(members)
+        def in_order(members: list[int]) -> list[int]:
+            return _best_first(members, lambda index: self._as_reply(index, scores))
 
-        def place(members: list[int]) -> tuple[float, ...]:
-            best = members[0]
-            if self._task == "prose":
-                return -scores[best], is_stub[best], not self._replies[best].stated, -len(members)
-            is_broken = self._answers[best].kind == "broken code"
-            return is_broken, not has_quorum(members), 0 if method == "best" else -weight(members)
-
-        # The groups already stand in order of their best members, and the sort is stable.
-        ranked = [
-            sorted(members, key=lambda index: self._replies[index].is_cut_off)
-            for members in sorted(groups.values(), key=place)
-        ]
-        ranking = [index for members in (*ranked, unanswered) for index in members]
+        by_place = _best_first(groups.values(), lambda own: self._as_group(own, scores, method, has_quorum))
+        ranked = list(map(in_order, by_place))
+        ranking = [index for members in (*ranked, in_order(unanswered)) for index in members]
         winners = ranked[0] if ranked else []
-        total = weight(ranking)
+        total = _weight(ranking, scores, method)
         notes = [f"some answers were compared as text and not by value, since {miss}"] if miss else []
         return Vote(
             index=ranking[0],
             answer=shown.get(ranking[0]),
             answers=[shown.get(index) for index in range(len(scores))],
-            votes={shown[members[0]]: weight(members) for members in ranked},
-            agreement=weight(winners) / total if total else len(winners) / len(scores),
+            votes={shown[members[0]]: _weight(members, scores, method) for members in ranked},
+            agreement=_weight(winners, scores, method) / total if total else len(winners) / len(scores),
             ranking=ranking,
             groups=ranked,
             task=self._task,
             notes=self._notes + notes,
         )
+
+    def finalists(
+        self, vote: Vote, scores: Sequence[float], method: str, has_quorum: Callable[[list[int]], bool]
+    ) -> tuple[list[Criteria], list[Criteria]]:
+        """What ranked a count's first two answers, and the first two candidates for the reply."""
+        members = vote.groups[0] if vote.groups else vote.ranking
+        return (
+            [self._as_group(group, scores, method, has_quorum) for group in vote.groups[:2]],
+            [self._as_reply(index, scores) for index in members[:2]],
+        )
+
+    def _merit(self, index: int, scores: Sequence[float]) -> Criteria:
+        return {"score": -scores[index], "stub": self._replies[index].is_stub, "order": index}
+
+    def _as_reply(self, index: int, scores: Sequence[float]) -> Criteria:
+        is_cut_off = self._replies[index].is_cut_off if index in self._answers else self._are_void[index]
+        return {"cut off": is_cut_off} | self._merit(index, scores)
+
+    def _as_group(
+        self,
+        members: list[int],
+        scores: Sequence[float],
+        method: str,
+        has_quorum: Callable[[list[int]], bool],
+    ) -> Criteria:
+        best = _best_first(members, lambda index: self._merit(index, scores))[0]
+        merit = self._merit(best, scores)
+        if self._task == "prose":
+            order = merit.pop("order")
+            return merit | {
+                "unstated": not self._replies[best].stated,
+                "copies": -len(members),
+                "order": order,
+            }
+        votes = {} if method == "best" else {"votes": -_weight(members, scores, method)}
+        is_broken = self._answers[best].kind == "broken code"
+        return {"broken": is_broken, "no quorum": not has_quorum(members), **votes, **merit}
+
+
+def _best_first[T](items: Iterable[T], criteria: Callable[[T], Criteria]) -> list[T]:
+    return sorted(items, key=lambda item: tuple(criteria(item).values()))
+
+
+def _weight(members: Sequence[int], scores: Sequence[float], method: str) -> float:
+    return math.fsum(scores[index] for index in members) if method == "weighted" else len(members)
 
 
 def _shown(answers: dict[int, Answer], keys: dict[int, Key]) -> dict[int, str]:

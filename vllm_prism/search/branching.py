@@ -1,18 +1,29 @@
 """A prune: who survives it, who gets a child, and what the child masks again."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding import seeds
 from vllm_prism.decoding.trajectory import Trajectory
 
 
-def choose_survivors(scored: list[Trajectory], target: int, settings: Settings) -> list[Trajectory]:
-    """The best few, and any that the verifier does not clearly put below the best; best first."""
+class Cut(NamedTuple):
+    """A prune's rivals, best first; and how many are within the margin, deserve a place, and get one."""
+
+    ranked: list[Trajectory]
+    num_close: int
+    num_deserving: int
+    num_kept: int
+
+
+def choose_survivors(scored: list[Trajectory], target: int, settings: Settings) -> Cut:
+    """The best few, and any that the verifier does not clearly put below the best."""
     ranked = sorted(scored, key=lambda trajectory: -(trajectory.score or 0))
     floor = (ranked[0].score or 0) - settings.prune_margin
     num_close = sum((trajectory.score or 0) > floor for trajectory in ranked)
-    return ranked[: min(max(settings.survivors, num_close), target)]
+    num_deserving = max(settings.survivors, num_close)
+    return Cut(ranked, num_close, num_deserving, min(num_deserving, target))
 
 
 def choose_parents(survivors: list[Trajectory], target: int, settings: Settings) -> Iterator[Trajectory]:

@@ -1,11 +1,21 @@
 """Finishing the most promising trajectories first, and knowing when the rest are not needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from itertools import chain
 
 from vllm_prism.answers.voting import Vote
 from vllm_prism.config.settings import Settings
 from vllm_prism.decoding.trajectory import Trajectory
+
+
+class Standing(Enum):
+    """How a vote stands while some trajectories are unfinished."""
+
+    NO_ANSWER = auto()
+    OPEN = auto()
+    QUORUM = auto()
+    SAFE_LEAD = auto()
 
 
 class Paused:
@@ -15,10 +25,12 @@ class Paused:
 
     Attributes:
         wave_width: The most that a wave holds; 0 is no limit.
+        on_pause: Given the sets of twins, most promising first, and how many of them go on.
     """
 
     def __init__(self, quorum: int) -> None:
         self.wave_width = quorum
+        self.on_pause: Callable[[list[list[Trajectory]], int], None] | None = None
         self._waiting: list[Trajectory] = []
 
     def narrow(self, wave: list[Trajectory]) -> list[Trajectory]:
@@ -30,7 +42,9 @@ class Paused:
             twins.setdefault(trajectory.state.tokens.tobytes(), []).append(trajectory)
         if len(twins) <= self.wave_width:
             return wave
-        ranked = sorted(twins.values(), key=_promise, reverse=True)
+        ranked = sorted(twins.values(), key=promise, reverse=True)
+        if self.on_pause:
+            self.on_pause(ranked, self.wave_width)
         self._waiting += chain.from_iterable(ranked[self.wave_width :])
         return list(chain.from_iterable(ranked[: self.wave_width]))
 
@@ -48,7 +62,7 @@ def most_at_once(num_unfinished: int, wave_width: int, settings: Settings) -> in
     return num_unfinished
 
 
-def _promise(twins: list[Trajectory]) -> tuple[float, float]:
+def promise(twins: list[Trajectory]) -> tuple[float, float]:
     """The verifier's score, if there was a prune, and then how likely the tokens were."""
     return twins[0].score or 0, twins[0].state.log_probability()
 
@@ -60,16 +74,21 @@ def has_quorum(members: Sequence[int], scores: Sequence[float], settings: Settin
 
 def is_settled(vote: Vote, scores: Sequence[float], num_unfinished: int, settings: Settings) -> bool:
     """Whether a quorum of accepted candidates backs the winner, or the unfinished could not unseat it."""
+    return standing(vote, scores, num_unfinished, settings) in (Standing.QUORUM, Standing.SAFE_LEAD)
+
+
+def standing(vote: Vote, scores: Sequence[float], num_unfinished: int, settings: Settings) -> Standing:
     if not vote.groups:
-        return False
+        return Standing.NO_ANSWER
     winners, *rivals = vote.groups
     if has_quorum(winners, scores, settings):
-        return True
+        return Standing.QUORUM
     if _most_accepted(rivals, scores, settings) + num_unfinished >= settings.quorum:
-        return False
+        return Standing.OPEN
     # A candidate adds at most 1 to a count, or to a sum of scores.
     lead, runner_up = [*vote.votes.values(), 0][:2]
-    return settings.vote != "best" and vote.task != "prose" and lead - runner_up > num_unfinished
+    is_safe = settings.vote != "best" and vote.task != "prose" and lead - runner_up > num_unfinished
+    return Standing.SAFE_LEAD if is_safe else Standing.OPEN
 
 
 def next_wave_width(vote: Vote, scores: Sequence[float], are_cut_off: bool, settings: Settings) -> int:

@@ -1,5 +1,6 @@
 """PRISM: explore widely, thin by the verifier's scores, refine the rest, and vote."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -69,7 +70,9 @@ class Search:
         self._to_the_end = self._to_the_prune._replace(may_go_on=lambda state: True)
         self._verifier = verifier_for(settings, model)(model, request.verifier_prompt)
         self._reader = Reader(settings.task, request.question, settings.answer_pattern, request.is_verbatim)
-        self._trace = Trace(model.vocabulary, self.canvas) if settings.trace else None
+        self._trace = Trace(model.vocabulary, self.canvas, settings) if settings.trace else None
+        if self._trace:
+            self._paused.on_pause = self._trace.paused
 
         blank = DecodeState(prompt, self.canvas, model.vocabulary.mask_id)
         if settings.edit_threshold is not None:
@@ -115,10 +118,16 @@ class Search:
             wave = yield from self._explore_and_thin(wave)
             yield from self._refine(wave)
             vote = yield from self._vote()
+            if self._trace:
+                self._trace.wave_ended(vote, self._scores, self._unfinished)
             if not self._unfinished or is_settled(vote, self._scores, len(self._unfinished), self._settings):
                 break
             are_cut_off = all(hypothesis.end.cause == "length" for hypothesis in self._finished)
             wave = self._paused.resume(next_wave_width(vote, self._scores, are_cut_off, self._settings))
+            if self._trace:
+                self._trace.resumed(wave, self._paused.wave_width)
+        if self._trace:
+            self._trace.stopped(self._unfinished)
         self._num_pruned += len(self._unfinished)
         self._unfinished = []
 
@@ -170,10 +179,11 @@ class Search:
         scores = yield from self._verifier.score(hypotheses, step)
         for trajectory, score in zip(rivals, scores, strict=True):
             trajectory.score = score
-        survivors = choose_survivors(rivals, target, settings)
+        cut = choose_survivors(rivals, target, settings)
+        survivors = cut.ranked[: cut.num_kept]
         self._num_pruned += len(rivals) - len(survivors)
         if self._trace:
-            self._trace.scored(hypotheses, scores, survivors)
+            self._trace.scored(hypotheses, cut)
 
         # Where trajectories wait their turn, a quorum of them is all that a wave needs.
         width = target if len(rivals) > target else min(len(rivals), settings.quorum)
@@ -220,7 +230,11 @@ class Search:
 
     def _count(self, ballots: Ballots) -> Vote:
         scores, settings = self._scores, self._settings
-        return ballots.count(scores, settings.vote, lambda members: has_quorum(members, scores, settings))
+        rules = scores, settings.vote, functools.partial(has_quorum, scores=scores, settings=settings)
+        vote = ballots.count(*rules)
+        if self._trace:
+            self._trace.voted(vote, self._finished, *ballots.finalists(vote, *rules))
+        return vote
 
     def _report(self, vote: Vote) -> SearchReport:
         candidates = [
