@@ -1,7 +1,6 @@
 """The page of a search, in a real browser."""
 
 import os
-import shutil
 import subprocess
 import sys
 
@@ -12,33 +11,6 @@ from vllm_prism.cli import main
 from vllm_prism.viewer.page import render_page
 
 MARKUP = '</script></title><img src=x onerror="document.title=1"><!-- {{ 7 * 7 }} &amp;'
-_CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=_CHROMIUM_FLAGS)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a page, and checks afterwards that it raised no error and asked for no other file."""
-    page, path, events = browser.new_page(), tmp_path / "page.html", []
-    page.on("request", lambda request: events.append(request.url))
-    page.on("pageerror", lambda error: events.append(error))
-    page.on("console", lambda message: events.append(message.text))
-
-    def open_page(html):
-        path.write_text(html, encoding="utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert events == [path.as_uri()]
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +75,7 @@ def test_clicking_a_lane_goes_to_its_text(visit, search):
     prune = [step for step in search.trace if step["scores"]][-1]
     dropped = next(scored["id"] for scored in prune["scores"] if not scored["kept"])
     page.fill("#step", str(len(search.trace)))
-    page.click(f'.lane[data-id="{dropped}"] .target')
+    page.click(f'.lane[data-id="{dropped}"] .target', position={"x": 40, "y": 4})
     assert page.input_value("#step") == str(prune["step"])
     assert page.get_attribute("li.selected", "data-id") == str(dropped)
 
@@ -137,11 +109,20 @@ def test_every_text_stays_text(visit, search):
         return MARKUP if isinstance(value, str) and key != "stage" else value
 
     data = marked_up(search.to_dict()) | {"votes": {MARKUP: 4}, "notes": [MARKUP]}
+    data["trace"][-1]["vote"]["groups"] = [[candidate.id for candidate in search.candidates]]
     page = visit(render_page(MARKUP, SearchReport.from_dict(data)))
     for selector in ("#question", "#reply", "#vote th", ".guess", "li mark"):
         assert set(texts(page, selector)) == {MARKUP}
+    for selector in ("#stop", "#answer-reason", "#reply-reason", "li .reason", ".chip.kept title"):
+        assert MARKUP in texts(page, selector)[0]
     assert page.locator("img").count() == 0
     assert page.title().startswith("PRISM search: </script></title>")
+
+
+def test_a_trace_without_reasons_is_refused(search):
+    steps = [{key: value for key, value in step.items() if key != "vote"} for step in search.trace]
+    with pytest.raises(ValueError, match="no reasons"):
+        render_page("Why?", SearchReport.from_dict(search.to_dict() | {"trace": steps}))
 
 
 def test_one_step_of_one_trajectory_with_no_answer(visit, engine):
