@@ -1,6 +1,6 @@
 """What `vllm-prism batch` costs: one worker against `LLM.generate`, and the driver's memory as rows grow.
 
-python -m benchmarks.batch [--problems 2000] [--initial-width 16]
+python -m benchmarks.batch [--problems 1000] [--rounds 5] [--initial-width 16]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
 import psutil
 import ray
@@ -23,7 +24,6 @@ from vllm_prism.batch.execution import compute, connected
 from vllm_prism.batch.job import Job, Recipe
 from vllm_prism.inputs.rows import RowReader
 from vllm_prism.inputs.source import Source
-from vllm_prism.launch import start_engine
 
 # Carried by every row, so that a driver that held its input would show it.
 PADDING = "x" * 4096
@@ -40,8 +40,11 @@ def write_rows(path: Path, rows: list[dict]) -> Path:
 
 
 def engine_seconds(rows: list[dict[str, str]], settings: dict) -> float:
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
-    llm = start_engine(vllm_prism.DEMO_MODEL)
+    # It imports torch, which the driver does without.
+    from benchmarks.measure import engine_here
+
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
+    llm = engine_here(vllm_prism.DEMO_MODEL)
     chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
     prompts = llm.get_tokenizer().apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     params = vllm_prism.PrismParams(**settings)
@@ -81,20 +84,22 @@ def driver_peak_mib(source: Path, count: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--problems", type=int, default=2000)
+    parser.add_argument("--problems", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--initial-width", type=int, default=16)
     args = parser.parse_args()
-    settings = {"seed": 0, "initial_width": args.initial_width}
-    with tempfile.TemporaryDirectory() as folder:
-        rows = rows_of(args.problems)
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    rows, settings = rows_of(args.problems), {"seed": 0, "initial_width": args.initial_width}
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        # In turns, since a shared machine's speed drifts. No Ray runs beside `LLM.generate`.
+        shares = []
+        for _ in range(args.rounds):
             alone = pool.submit(engine_seconds, rows, settings).result()
-        print(f"LLM.generate: {args.problems / alone:.1f} rows/s", flush=True)
+            with connected(None, verbose=False):
+                on_ray = worker_seconds(rows, Path(folder), Recipe(vllm_prism.DEMO_MODEL, settings))
+            shares.append(alone / on_ray)
+            print(f"LLM.generate: {len(rows) / alone:.1f} rows/s; one worker: {shares[-1]:.0%}", flush=True)
+        print(f"median: {median(shares):.0%}")
         with connected(None, verbose=False):
-            on_ray = worker_seconds(rows, Path(folder), Recipe(vllm_prism.DEMO_MODEL, settings))
-            print(
-                f"one worker: {args.problems / on_ray:.1f} rows/s, {alone / on_ray:.0%} of that", flush=True
-            )
             for count in (args.problems, 10 * args.problems):
                 peak = driver_peak_mib(Path(folder, f"{count}.jsonl"), count)
                 print(f"driver's peak memory at {count} rows: {peak:.0f} MiB", flush=True)

@@ -179,8 +179,7 @@ def test_a_released_batch_goes_on_under_its_saved_settings(released, model, engi
 
 
 @pytest.mark.slow
-def test_a_released_batch_is_finished_by_the_command(released, model, monkeypatch):
-    monkeypatch.setenv("RAY_worker_niceness", "0")
+def test_a_released_batch_is_finished_by_the_command(released, model):
     saved_files = sorted((released / "out.jsonl.checkpoint/results").iterdir())
     # As if the release's default had been another, which only its reports can tell.
     for file in saved_files:

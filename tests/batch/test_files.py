@@ -321,4 +321,4 @@ def test_without_ray_the_command_says_what_to_install():
     code = f"{hidden}; from vllm_prism.cli import main; sys.exit(main(['batch', 'm', 'a.csv', 'b.jsonl']))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 2
-    assert "pip install '.[ray]'" in done.stderr
+    assert "pip install 'ray[data]" in done.stderr

@@ -28,14 +28,6 @@ def params(**changes):
     return PrismParams(seed=3, initial_width=6, **changes)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def workers_at_normal_priority():
-    """Ray lowers it, and on a busy machine they then hardly run."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_worker_niceness", "0")
-        yield
-
-
 @pytest.fixture(scope="module")
 def expected(demo_llm):
     return demo_llm.chat([user(question) for question in QUESTIONS], params=params(), use_tqdm=False)

@@ -40,9 +40,11 @@ def local_ray(**init_arguments: Any) -> Iterator[None]:
         raise RuntimeError("Ray is already running in this process; call generate without local_ray")
     # Ray would keep its token in the home that it starts with, where workers don't look.
     token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+    # Ray lowers its workers' priority, so that an engine would give way to all else on the machine.
+    niceness = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
     with (
         tempfile.TemporaryDirectory(prefix="vllm-prism-ray-") as home,
-        _overriding(os.environ, **_LOCAL_ENVIRONMENT, RAY_AUTH_TOKEN=token),
+        _overriding(os.environ, **_LOCAL_ENVIRONMENT, RAY_AUTH_TOKEN=token, RAY_worker_niceness=niceness),
         # This process read that variable when it imported Ray.
         _overriding(vars(ray_constants), ENABLE_RAY_CLUSTER=False),
     ):

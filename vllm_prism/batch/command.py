@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+from importlib.metadata import requires
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,9 +71,8 @@ def add_parser(subcommands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if not all(find_spec(package) for package in ("ray", "pandas")):
-        raise ValueError(
-            "batch needs Ray Data: install vllm-prism again with its extra, as in pip install '.[ray]'"
-        )
+        wanted = next(line for line in requires("vllm-prism") or () if line.startswith("ray"))
+        raise ValueError(f"batch needs the ray extra: pip install '{wanted.partition(';')[0]}'")
     if (args.address or "").startswith("ray://"):
         raise ValueError(
             "--address can't be a ray:// one; run this on a node of the cluster, with --address auto"

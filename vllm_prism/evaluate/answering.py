@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # The rest of a step's trace is its every token, which would make the saved answers many times larger.
 _KEPT_OF_STEP = ("step", "stage", "width", "entropy", "scores")
+_KEPT_OF_SCORE = ("id", "text", "score", "kept")
 
 
 def answer_all(llm: "LLM", method: Method, problems: Mapping[int, Problem]) -> Iterator[dict[str, Any]]:
@@ -37,6 +38,8 @@ def answer_all(llm: "LLM", method: Method, problems: Mapping[int, Problem]) -> I
                     raise ValueError(f"{method.name} failed on problem {number}. {choice.stop_reason}")
                 found = report(output).to_dict()
                 found["trace"] = [{key: step[key] for key in _KEPT_OF_STEP} for step in found["trace"] or ()]
+                for step in found["trace"]:
+                    step["scores"] = [{key: own[key] for key in _KEPT_OF_SCORE} for own in step["scores"]]
                 started, clock = clock, time.perf_counter()
                 yield {
                     "problem": pending.pop(output.request_id),
