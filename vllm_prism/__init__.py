@@ -35,4 +35,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name].startswith("serving"):
         check_vllm_version()
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    # Kept, since reading vLLM's version takes a millisecond.
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
