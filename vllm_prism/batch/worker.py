@@ -6,7 +6,7 @@ import secrets
 import traceback
 from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,12 @@ if TYPE_CHECKING:
 class _Batch:
     rows: list[dict[str, Any]]
     results: dict[int, Samples] = field(default_factory=dict)
+    done: Future[None] = field(default_factory=Future)
+
+    def add(self, index: int, samples: Samples) -> None:
+        self.results[index] = samples
+        if len(self.results) == len(self.rows):
+            self.done.set_result(None)
 
 
 class Worker:
@@ -59,8 +65,10 @@ class Worker:
         if self._reader:
             names = [*self._reader.matches(names), *self._reader.field_columns(names)]
         batch = _Batch(rows.select(names).to_pylist())
-        self._arrivals.append(batch)
-        self._engine_thread.submit(self._finish, batch).result()
+        if batch.rows:
+            self._arrivals.append(batch)
+            self._engine_thread.submit(self._run_until_idle)
+            batch.done.result()
         return joined(rows, [batch.results[index] for index in range(len(rows))], self._added)
 
     def _start(
@@ -89,14 +97,19 @@ class Worker:
         # Settings that no prompt could meet stop the run here, rather than fail every row.
         self._llm.llm_engine.abort_request([RowRequest("?").enqueue(self._llm, params)])
 
-    def _finish(self, batch: _Batch) -> None:
-        while len(batch.results) < len(batch.rows):
-            if self._arrivals:
-                self._enqueue(self._arrivals.popleft())
-                continue
-            for output in self._step():
-                owner, index = self._in_engine.pop(output.request_id)
-                owner.results[index] = _samples(output)
+    def _run_until_idle(self) -> None:
+        try:
+            while self._arrivals or self._in_engine:
+                while self._arrivals:
+                    self._enqueue(self._arrivals.popleft())
+                outputs: list[Any] = self._llm.llm_engine.step() if self._in_engine else []
+                for output in (output for output in outputs if output.finished):
+                    batch, index = self._in_engine.pop(output.request_id)
+                    batch.add(index, _samples(output))
+        except BaseException:
+            # An engine that lost a rank or its device never recovers, and Ray replaces only a dead actor.
+            traceback.print_exc()
+            os._exit(1)
 
     def _enqueue(self, batch: _Batch) -> None:
         for index, row in enumerate(batch.rows):
@@ -105,15 +118,7 @@ class Worker:
                 request = self._reader.read(row) if self._reader else _staged_request(row)
                 self._in_engine[request.enqueue(self._llm, self._params)] = batch, index
             except Exception as error:  # A chat template can raise anything.
-                batch.results[index] = [{"error": str(error) or repr(error)}]
-
-    def _step(self) -> list[Any]:
-        try:
-            return [output for output in self._llm.llm_engine.step() if output.finished]
-        except Exception:
-            # An engine that lost a rank or its device never recovers, and Ray replaces only a dead actor.
-            traceback.print_exc()
-            os._exit(1)
+                batch.add(index, [{"error": str(error) or repr(error)}])
 
 
 def _staged_request(row: Mapping[str, Any]) -> RowRequest:
