@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/installed
 	$(BIN)/vllm-prism demo
 
-test: .venv/installed-dev $(BIN)/lm_eval
+test: .venv/installed-dev
 	$(PYTEST) -m 'not exhaustive'
 
 test-all: .venv/installed-dev $(BIN)/lm_eval

@@ -49,18 +49,27 @@ def test_documented_command_is_understood(command):
     assert callable(args.run)
 
 
+def printed_by(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 @pytest.mark.slow
-def test_python_of_the_readme_and_the_examples_runs(tmp_path):
+def test_python_of_the_readme_runs():
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     # Torch's threads are running before vLLM forks the engine, as in a user's longer program.
     threads = "import torch; torch.set_num_threads(2); torch.ones(1 << 22).exp()\n"
-    for arguments, expected in (
-        (["-c", threads + snippet], "\\boxed{17}"),
-        ([ROOT / "examples/offline.py"], "agreement"),
-        ([ROOT / "examples/rejection_sampling.py", tmp_path / "out.jsonl"], "right replies to 50"),
-    ):
-        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
-        assert done.returncode == 0 and expected in done.stdout, done.stdout + done.stderr
+    assert "\\boxed{17}" in printed_by("-c", threads + snippet)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_offline_examples_run(tmp_path):
+    assert "agreement" in printed_by(ROOT / "examples/offline.py")
+    assert "right replies to 50" in printed_by(
+        ROOT / "examples/rejection_sampling.py", tmp_path / "out.jsonl"
+    )
 
 
 def test_the_changelog_has_this_version():

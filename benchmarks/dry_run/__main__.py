@@ -12,7 +12,7 @@ from benchmarks.dry_run.cases import FULL, SHORT, describe, misses, run_case
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="run the cases whose name holds this")
-    parser.add_argument("--short", action="store_true", help="the two cases that CI runs")
+    parser.add_argument("--short", action="store_true", help="the two cases that the tests run")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")

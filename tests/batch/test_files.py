@@ -90,6 +90,8 @@ def interrupted(seven, tmp_path):
             "found 'id', 'question'. Name the prompt's column with --column",
         ),
         ("a.csv", "prompt,prism_wdith\na,2", "a.csv line 2: prism_wdith: no such setting"),
+        ("a.json", '{"system": "Be brief.", "data": [{"prompt": "a"}]}', "has 'system' beside its rows"),
+        ("a.json", '{"prompt": {"0": "a", "1": "b"}}', "stored by column"),
         ("a.csv", "subject,body\nHi,Why?", "pass --column body"),
         ("a.parquet", "prompt\na", "can't be read as Parquet"),
         ("a.xlsx", "", "must be a file ending in"),
@@ -259,6 +261,7 @@ def test_a_resume_stages_only_the_gaps(seven, interrupted, tmp_path):
     [
         (None, None, ["--seed", "1"], "seed was 0 and is now 1"),
         (None, None, ["--dtype", "float16"], "engine dtype was unset and is now float16"),
+        (None, None, ["--n", "65"], "--n must be at most 64"),
         (None, None, ["--n", "2"], "n was unset and is now 2"),
         (None, None, ["--seed-per-row"], "seed-per-row was unset"),
         (None, None, ["--system", "Be brief."], "system was unset"),

@@ -165,6 +165,7 @@ class TestOnTwoNodes:
             assert cause in row["error"]
             assert row["generated_text"] is row["prism"] is None
 
+    @pytest.mark.exhaustive
     def test_settings_that_fit_no_row_stop_the_run(self, tmp_path, address):
         source = write_json_lines(tmp_path / "in.jsonl", [{"prompt": QUESTIONS[0]}])
         with Run(source, tmp_path / "out", *FLAGS, "--address", address, "--max-tokens", "5000") as run:

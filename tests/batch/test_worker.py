@@ -36,3 +36,10 @@ def test_a_quick_batch_does_not_wait_for_the_slow_one_before_it(monkeypatch):
             may_end.set()
     assert quick["error"].to_pylist() == [None, "the prompt is empty"]
     assert slow.result()["sample_index"].to_pylist() == [0, 1]
+
+
+@pytest.mark.slow
+def test_settings_that_fit_no_row_stop_a_worker_as_it_starts(monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    with pytest.raises(ValueError, match="the largest max_tokens that fits"):
+        Worker(DEMO_MODEL, {"max_tokens": 5000}, {"kv_cache_memory_bytes": 1 << 26})

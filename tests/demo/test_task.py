@@ -138,7 +138,7 @@ def test_the_network_attends_to_later_tokens(
 
 @pytest.mark.parametrize(
     ("flags", "checkpoint"),
-    [([], CHECKPOINT), (["--toy", "sums"], Path(DEMO_SUMS_MODEL))],
+    [([], CHECKPOINT), pytest.param(["--toy", "sums"], Path(DEMO_SUMS_MODEL), marks=pytest.mark.exhaustive)],
     ids=["pairs", "sums"],
 )
 def test_the_recipe_is_seeded_and_writes_the_packaged_layout(

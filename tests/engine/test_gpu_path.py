@@ -51,8 +51,9 @@ def test_quantized_checkpoints_and_flags_on_a_pretended_gpu():
 
 @without_a_gpu
 @pytest.mark.slow
-def test_short_dry_run_meets_its_targets():
-    assert run_python("-m", "benchmarks.dry_run", "--short").count("0 later") == 2
+@pytest.mark.parametrize("card", ["h100", pytest.param("4090", marks=pytest.mark.exhaustive)])
+def test_short_dry_run_meets_its_targets(card):
+    assert run_python("-m", "benchmarks.dry_run", "--short", card).count(" 0 later") == 1
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ def test_an_answer_that_could_name_two_options_is_refused_with_advice_that_works
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
+        ({"answer": ""}, "its answer is empty"),
         ({"gold": "1"}, "--answer-column"),
         ({"answer": ["a", "b"]}, "its answer is a list"),
         ({"answer": "It was built long ago by people who liked the sea, and left it to us."}, "--grader"),
@@ -121,6 +122,7 @@ def test_a_rows_conversation_and_settings_reach_the_engine(demo_llm, data, tmp_p
         assert (record["text"], correct[seed]) == (output.outputs[0].text, found.answer == toy["answer"])
     with pytest.raises(ValueError, match="other data or prompts"):
         evaluate(None, *arguments, "--system", "Be brief.")
+    assert evaluate(None, *arguments, "--grader", "operator:ne")["prism"]["accuracy"] == 1
 
 
 def test_a_grader_decides_and_its_failure_loses_no_answer(demo_llm, data, tmp_path):

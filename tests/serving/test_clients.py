@@ -71,6 +71,7 @@ def test_vllm_bench_serve(server, tmp_path):
     assert server.metrics()["prism_verifier_calls_total"] > before["prism_verifier_calls_total"]
 
 
+@pytest.mark.exhaustive
 def test_vllm_run_batch_reports_refuses_by_line_and_keeps_the_operators_cap(tmp_path, demo_llm):
     bodies = {
         "search": body_for(CHAT, seed=3, n=2),
@@ -111,6 +112,7 @@ def test_what_lm_eval_sends_by_default_searches(server):
         assert choice["prism"]["verifier_calls"] > 0
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("lm_eval"), reason="needs lm-eval[api]'s lm_eval on PATH")
 def test_the_lm_eval_example_scores_what_llm_chat_does(server, demo_llm, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_prism.batch.dataset import DEFAULT_BATCH_SIZE
 from vllm_prism.config.flags import flag, keyword
 from vllm_prism.config.inheritance import check_conflicts
+from vllm_prism.config.settings import MAX_CHOICES
 from vllm_prism.inputs.flags import add_input_flags, open_source
 from vllm_prism.launch import add_engine_flags, engine_arguments, search_settings
 
@@ -105,6 +106,8 @@ def _job(args: argparse.Namespace) -> "Job":
     check_conflicts(settings)
     # A cluster's workers don't start in this process's directory.
     model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+    if args.n > MAX_CHOICES:
+        raise ValueError(f"--n must be at most {MAX_CHOICES}, got {args.n}")
     if args.n > 1:
         settings["n"] = args.n
     recipe = Recipe(model, settings, engine_arguments(args), args.seed_per_row)

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -138,10 +138,7 @@ class Job:
             self.notices.append(f"{num_bad:,} row(s) can't be answered, such as {first_problem}")
 
     def _unfinished(self) -> Iterator[dict[str, Any]]:
-        resumption = Resumption()
-        for _, row, samples in self._rows_and_results() if self.checkpoint.finished() else ():
-            if samples and samples[0]["prism"]:
-                resumption.add(self.source.request(row).settings, json.loads(samples[0]["prism"]))
+        resumption = self._resumption()
         for number, row, samples in self._rows_and_results():
             if samples is not None:
                 continue
@@ -155,6 +152,17 @@ class Job:
                 settings["seed"] = self.recipe.settings.get("seed", 0) + number
             staged = RowRequest(request.prompt, settings, request.template_options)
             yield {"row": number, "request": json.dumps(vars(staged), default=str)}
+
+    def _resumption(self) -> Resumption:
+        resumption = Resumption()
+        if not self.checkpoint.finished():
+            return resumption
+        for _, row, samples in self._rows_and_results():
+            if samples and samples[0]["prism"]:
+                # An earlier version may have answered a row that this one refuses.
+                with suppress(BadRow):
+                    resumption.add(self.source.request(row).settings, json.loads(samples[0]["prism"]))
+        return resumption
 
     def _rows_and_results(self) -> Iterator[tuple[int, Record, Samples | None]]:
         saved = self.checkpoint.saved()

@@ -21,6 +21,7 @@ from vllm_prism.config.template import parse_template
 from vllm_prism.config.verifier_prompts import DEFAULT_PROMPTS
 
 MAX_WIDTH = 256
+MAX_CHOICES = 64
 MAX_BLOCK_LENGTH = 4096
 MAX_TEMPLATE_CHARACTERS = 8192
 MAX_QUESTION_CHARACTERS = 200_000

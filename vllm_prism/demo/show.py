@@ -62,13 +62,13 @@ def _narrate(problem: dict[str, str], found: SearchReport) -> list[str]:
         if not step["scores"]:
             continue
         lines.append(f"\nStep {step['step']}: the model scores its own guesses.")
-        alike: dict[tuple[bool, float, str], list[str]] = {}
+        alike: dict[tuple[bool, float, str], list[dict[str, Any]]] = {}
         for entry in step["scores"]:
-            alike.setdefault((entry["kept"], entry["score"], entry["text"]), []).append(f"#{entry['id']}")
-        for (is_kept, score, text), names in sorted(alike.items(), reverse=True):
-            lines.append(
-                f"  {score:.2f} {'kept  ' if is_kept else 'pruned'} {_shortened(text)}  {' '.join(names)}"
-            )
+            alike.setdefault((entry["kept"], entry["score"], entry["text"]), []).append(entry)
+        for (is_kept, score, text), entries in sorted(alike.items(), reverse=True):
+            names = " ".join(f"#{entry['id']}" for entry in entries)
+            lines.append(f"  {score:.2f} {'kept  ' if is_kept else 'pruned'} {_shortened(text)}  {names}")
+            lines.append(f"       #{entries[0]['id']} {entries[0]['reason']}")
         children: dict[int, list[str]] = {}
         for fork in step["forks"]:
             children.setdefault(fork["parent"], []).append(f"#{fork['child']}")

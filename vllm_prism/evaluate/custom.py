@@ -1,6 +1,7 @@
 """The user's own questions and answers."""
 
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,24 +24,33 @@ def problem_of(
     """`cells` has its names in lower case, and `last_turn` is the assistant's, if the row ends with one."""
     prompt = options.after(question) if options else question
     solution = last_turn or _text_in(cells, ["solution"])
-    if not needs_answer:
+    try:
+        return _with_answer(Problem(prompt, solution=solution), cells, has_options=options is not None)
+    except ValueError:
+        if needs_answer:
+            raise
         return Problem(prompt, solution=solution or _text_in(cells, _ANSWER_COLUMNS))
-    if (answer := _text_in(cells, _ANSWER_COLUMNS) or solution) is None:
+
+
+def _with_answer(problem: Problem, cells: Mapping[str, Any], has_options: bool) -> Problem:
+    if (answer := _text_in(cells, _ANSWER_COLUMNS) or problem.solution) is None:
+        if cells.keys() & _ANSWER_COLUMNS:
+            raise ValueError("its answer is empty")
         raise ValueError(
             f"it has no answer among {list(cells)}. Name its column with --answer-column, or pass --grader"
         )
     if any(isinstance(cell := cells.get(name), list) and len(cell) > 1 for name in _ANSWER_COLUMNS):
         raise ValueError("its answer is a list; give one answer, or pass --grader")
-    if options:
-        return Problem(prompt, answer, solution=solution if solution != answer else None)
+    if has_options:
+        return replace(problem, answer=answer)
     # A reply is read as the kind of thing that the reference is.
-    kind, _ = read_reference(answer, prompt)
+    kind, _ = read_reference(answer, problem.prompt)
     if kind in ("prose", "code"):
         raise ValueError(
-            f"the reference {answer!r:.80} gives no short answer to compare a reply with. Put one in "
-            "\\boxed{}, or pass --grader"
+            f"the reference {textwrap.shorten(answer, 80)!r} gives no short answer to compare a reply with. "
+            "Put one in \\boxed{}, or pass --grader"
         )
-    return Problem(prompt, answer, kind=kind, solution=solution)
+    return replace(problem, answer=answer, kind=kind)
 
 
 def with_letters(chosen: Sequence[tuple[str, Options, Problem]], form: str | None) -> list[Problem]:

@@ -22,7 +22,7 @@ def parsed(value: Any, name: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
-        raise BadRow(f"{name} is not JSON: {error}") from None
+        raise BadRow(f"{name} is not JSON ({error}); write such a cell with json.dumps") from None
 
 
 def checked_text(text: Any, name: str = "the prompt") -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from vllm_prism.inputs.fields import is_field
 from vllm_prism.inputs.records import MAX_ROW_CHARACTERS, PromptFinder, Record, TextFile
 
 MAX_JSON_DEPTH = 64
@@ -23,6 +24,8 @@ def json_records(file: TextFile, find_prompt: PromptFinder) -> Iterator[Record]:
         # As in {"version": 2, "data": [...]}.
         lists = [rows for rows in head[0].values.values() if _are_rows(rows, find_prompt)]
         if len(lists) == 1:
+            for name in filter(is_field, head[0].values):
+                raise ValueError(f"{file.name} has {name!r} beside its rows; put it in each, or use a flag")
             return (_record(row, f"{file.name} item {number}") for number, row in enumerate(lists[0], 1))
     return itertools.chain(head, records)
 

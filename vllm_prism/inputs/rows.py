@@ -10,6 +10,8 @@ from vllm_prism.inputs.conversations import BadRow, Message, checked_text, parse
 from vllm_prism.inputs.request import RowRequest
 
 _OF_MESSAGES = ("messages", "conversations", "conversation")
+# A user may well expect these to be sent.
+_LOOK_ALIKES = (*fields.OF_A_BODY, "system_prompt", "max_new_tokens", "max_output_tokens", "input", "context")
 _COLUMNS_SHOWN = 30
 
 
@@ -53,7 +55,8 @@ class RowReader:
         """Refuse an input with these columns if no row could work."""
         if not (matches := self.matches(columns)):
             raise ValueError(
-                f"the input has {self._missing(columns)}. Name the prompt's column with --column"
+                f"the input has {self._missing(columns)}. Name the prompt's column with --column, "
+                "or add a header if those are not names"
             )
         if self.raw and (self.system or all(normal(column) in _OF_MESSAGES for column in matches)):
             raise ValueError("--raw sends text as it is, but messages and --system need the chat template")
@@ -61,7 +64,7 @@ class RowReader:
     def notices(self, columns: Collection[str]) -> Iterable[str]:
         if honoured := self.field_columns(columns):
             yield f"Rows set their own {', '.join(honoured)}. If one is only data, pass --ignore-column NAME."
-        if unused := self._named(columns, fields.OF_A_BODY):
+        if unused := [own for own in self._named(columns, _LOOK_ALIKES) if own not in self.matches(columns)]:
             yield f"These columns are only data, and do not change a reply: {', '.join(unused)}."
 
     def read(self, row: Mapping[str, Any]) -> RowRequest:
@@ -74,6 +77,13 @@ class RowReader:
             stated |= body
             name, is_raw = ("messages", is_raw) if "messages" in body else ("prompt", True)
             value = body[name]
+        if isinstance(value, dict) or (
+            isinstance(value, list) and all(isinstance(own, str) for own in value)
+        ):
+            raise BadRow(
+                f"{name} holds several values, not text or a list of objects. If the file is stored by "
+                "column, save one object a row, as pandas does with orient='records'"
+            )
         settings, options = fields.settings_in(stated), fields.template_options_in(stated)
         is_conversation = name in _OF_MESSAGES or isinstance(value, list)
         if is_raw:
@@ -111,7 +121,8 @@ class RowReader:
         return [column for column in columns if normal(column) in names and column not in self.ignored]
 
     def _missing(self, columns: Iterable[str]) -> str:
-        wanted = "'prompt' or 'messages'" if self.column is None else repr(self.column)
+        usual = "'question', " * ("question" in self.fallbacks) + "'prompt' or 'messages'"
+        wanted = usual if self.column is None else repr(self.column)
         names = [repr(column[:80]) for column in columns]
         found = ", ".join(names[:_COLUMNS_SHOWN]) + (", ..." if len(names) > _COLUMNS_SHOWN else "")
         return f"no column named {wanted}; found {found or 'none'}"

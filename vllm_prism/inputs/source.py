@@ -65,6 +65,8 @@ class Source:
 
     def splits(self) -> list[str]:
         """Those of a dataset that the files' paths name."""
+        if len(self.files) == 1:
+            return []
         return sorted({split for file in self.files for split in folders.splits_of(self._name(file))})
 
     def rows(self) -> Iterator[Record]:

@@ -15,6 +15,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm_prism.config.engine_options import operator_options
 from vllm_prism.config.inheritance import Level, resolve
 from vllm_prism.config.settings import (
+    MAX_CHOICES,
     MAX_QUESTION_CHARACTERS,
     MAX_STOP_CHARACTERS,
     SAMPLING_FIELDS,
@@ -31,7 +32,6 @@ from vllm_prism.serving.refusals import check_unicode, is_neutral
 from vllm_prism.verifiers import verifier_named
 from vllm_prism.verifiers.judges.function import FunctionJudge
 
-MAX_CHOICES = 64
 # Each placeholder repeats a text that is tokenized before it can be measured.
 MAX_PLACEHOLDERS = 8
 _DEFAULT_EDIT_STEPS = Settings.model_fields["max_edit_steps"].default
