@@ -70,11 +70,11 @@ def write_json_lines(path, rows):
 
 
 def engine_processes(parent):
-    """The worker processes below `parent`, with their titles. Ray adds the running method's name."""
+    """The worker processes below `parent`, with their titles."""
     titles = {}
     for process in parent.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if (title := " ".join(process.cmdline())).startswith("ray::MapWorker"):
+            if (title := " ".join(process.cmdline())).startswith("ray::Worker"):
                 titles[process] = title.strip()
     return titles
 

@@ -151,10 +151,7 @@ class TestOnTwoNodes:
             run.wait_until(lambda: len(engine_processes(here)) == 2 and run.saved_files())
             workers = engine_processes(here)
             assert len({worker.ppid() for worker in workers}) == 2, "each node's raylet should have one"
-            busy = run.wait_until(
-                lambda: [p for p, t in engine_processes(here).items() if t.endswith(".submit")]
-            )
-            busy[0].kill()
+            next(iter(workers)).kill()
             run.wait_until(lambda: engine_processes(here).keys() - workers.keys())
             assert run.finish() == 3, run.stderr
 

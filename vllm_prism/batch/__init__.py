@@ -1,4 +1,4 @@
-"""Offline batches on Ray Data. Ray is an extra, so it is imported only when these are called."""
+"""Offline batches on Ray. Ray is an extra, so it is imported only when these are called."""
 
 from vllm_prism.batch.cluster import local_ray
 from vllm_prism.batch.dataset import generate

@@ -71,7 +71,7 @@ def add_parser(subcommands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(find_spec(package) for package in ("ray", "pandas")):
+    if not find_spec("ray"):
         wanted = next(line for line in requires("vllm-prism") or () if line.startswith("ray"))
         raise ValueError(f"batch needs the ray extra: pip install '{wanted.partition(';')[0]}'")
     if (args.address or "").startswith("ray://"):

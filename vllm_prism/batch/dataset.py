@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 DEFAULT_BATCH_SIZE = 64
 # Ray's default is no limit, so a batch that kills every worker would be tried for ever.
 MAX_BATCH_RETRIES = 3
-_BATCHES_AT_ONCE = 2
+BATCHES_AT_ONCE = 2
 
 
 def generate(
@@ -43,7 +43,10 @@ def generate(
         batch_size: The most rows in a batch. An engine works on two at once.
         engine_arguments: For `vllm.LLM`.
     """
+    from ray.data import ActorPoolStrategy
+
     from vllm_prism.batch.columns import check_no_clash
+    from vllm_prism.batch.worker import Worker
 
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, got {batch_size}")
@@ -60,16 +63,23 @@ def generate(
     placement = place_on_cluster(workers, engine_arguments, spare_cpus=1)
     # A block goes to one worker, however large it is.
     blocks = dataset.repartition(target_num_rows_per_block=batch_size)
-    return map_workers(
-        blocks,
-        placement,
-        batch_size,
-        model=model,
-        params=params or {},
-        engine_arguments=engine_arguments,
-        reader=reader,
-        has_samples=has_samples,
-    )
+    with warnings.catch_warnings():
+        # `max_task_retries` has no named parameter to move to.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+        return blocks.map_batches(
+            Worker,
+            fn_constructor_args=(model, params or {}, engine_arguments, reader, has_samples),
+            batch_size=batch_size,
+            batch_format="pyarrow",
+            compute=ActorPoolStrategy(
+                size=placement.workers,
+                max_concurrent_calls_per_actor=BATCHES_AT_ONCE,
+                enable_true_multi_threading=True,
+            ),
+            num_cpus=placement.num_cpus,
+            num_gpus=placement.num_gpus,
+            max_task_retries=MAX_BATCH_RETRIES,
+        )
 
 
 def place_on_cluster(workers: int | None, engine_arguments: Mapping[str, Any], spare_cpus: int) -> Placement:
@@ -85,29 +95,3 @@ def place_on_cluster(workers: int | None, engine_arguments: Mapping[str, Any], s
         # The engines say so too, but their logs stay on the workers.
         warnings.warn("No usable GPU was found on Ray's nodes, so the model runs on CPUs.", stacklevel=1)
     return placement
-
-
-def map_workers(
-    dataset: "Dataset", placement: Placement, batch_size: int | None, **worker_arguments: Any
-) -> "Dataset":
-    from ray.data import ActorPoolStrategy
-
-    from vllm_prism.batch.worker import Worker
-
-    with warnings.catch_warnings():
-        # `max_task_retries` has no named parameter to move to.
-        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
-        return dataset.map_batches(
-            Worker,
-            fn_constructor_kwargs=worker_arguments,
-            batch_size=batch_size,
-            batch_format="pyarrow",
-            compute=ActorPoolStrategy(
-                size=placement.workers,
-                max_concurrent_calls_per_actor=_BATCHES_AT_ONCE,
-                enable_true_multi_threading=True,
-            ),
-            num_cpus=placement.num_cpus,
-            num_gpus=placement.num_gpus,
-            max_task_retries=MAX_BATCH_RETRIES,
-        )

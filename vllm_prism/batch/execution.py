@@ -1,10 +1,13 @@
-"""Runs a job's unfinished rows through Ray."""
+"""Runs a job's unfinished rows on Ray's actors.
 
-import functools
+Not through Ray Data: its executor and helpers take a tenth of a core, which an engine on a CPU has a use for.
+"""
+
 import itertools
 import logging
 import math
 import os
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -13,47 +16,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
-from ray.data import DataContext, Datasource, ReadTask
-from ray.data.block import BlockMetadata
 from ray.exceptions import RayActorError, RayError
 
 from vllm_prism.batch.cluster import local_ray
-from vllm_prism.batch.dataset import map_workers, place_on_cluster
+from vllm_prism.batch.dataset import BATCHES_AT_ONCE, MAX_BATCH_RETRIES, place_on_cluster
 from vllm_prism.batch.job import Job
+from vllm_prism.batch.worker import Worker
 
 _STDERR = 2
-
-
-class _StagedBatches(Datasource):
-    """One block for each file, read on the driver's node so that no other needs its file system."""
-
-    def __init__(self, files: list[Path]) -> None:
-        super().__init__()
-        self._files = files
-
-    @property
-    def supports_distributed_reads(self) -> bool:
-        return False
-
-    def estimate_inmemory_data_size(self) -> None:
-        return None
-
-    def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ReadTask]:
-        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        return [ReadTask(functools.partial(_read, file), unknown) for file in self._files]
-
-
-def _read(file: Path) -> list[pa.Table]:
-    return [pq.ParquetFile(file).read()]
+# One more waits at the actor, so that it starts without a trip to the driver.
+_BATCHES_SENT = BATCHES_AT_ONCE + 1
 
 
 @contextmanager
 def connected(address: str | None, verbose: bool) -> Iterator[None]:
     """Join the cluster at `address`, or start a local one."""
-    context = DataContext.get_current()
-    context.enable_progress_bars = False
-    # Ray gives up after half an hour without output, which one batch of a large model can take.
-    context.execution_no_progress_timeout_s = -1
     with ExitStack() as stack:
         if not verbose:
             logging.disable(logging.ERROR)
@@ -83,24 +60,39 @@ def compute(job: Job, workers: int | None, batch_size: int) -> Iterator[int]:
     recipe = job.recipe
     placement = place_on_cluster(workers, recipe.engine_arguments, spare_cpus=0)
     num_unfinished = job.num_rows - job.num_finished()
-    files = job.stage(min(batch_size, math.ceil(num_unfinished / placement.workers)))
-    staged = ray.data.read_datasource(
-        _StagedBatches(files), override_num_blocks=len(files), num_cpus=0, concurrency=1
+    files = deque(job.stage(min(batch_size, math.ceil(num_unfinished / placement.workers))))
+    actor = ray.remote(Worker).options(
+        num_cpus=placement.num_cpus,
+        num_gpus=placement.num_gpus,
+        max_concurrency=BATCHES_AT_ONCE,
+        max_restarts=-1,
+        max_task_retries=MAX_BATCH_RETRIES,
     )
-    results = map_workers(
-        staged,
-        placement,
-        None,
-        model=recipe.model,
-        params=recipe.settings,
-        engine_arguments=recipe.engine_arguments,
-        fingerprint=job.engine_fingerprint,
-    )
+    arguments = recipe.model, recipe.settings, recipe.engine_arguments
+    engines: list[Any] = [
+        actor.remote(*arguments, fingerprint=job.engine_fingerprint) for _ in range(placement.workers)
+    ]
+    # No worker is sent a batch until its engine has started.
+    pending = {worker.__ray_ready__.remote(): worker for worker in engines}
+    loads: Counter[Any] = Counter()
     try:
-        for batch in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield job.checkpoint.save(batch)
+        while files or loads.total():
+            (ready,), _ = ray.wait(list(pending))
+            worker, results = pending.pop(ready), ray.get(ready)
+            if isinstance(results, pa.Table):
+                loads[worker] -= 1
+                yield job.checkpoint.save(results)
+            # Towards the end, the first to be free must not take all that is left.
+            while files and loads[worker] < min(
+                _BATCHES_SENT, math.ceil((len(files) + loads.total()) / len(engines))
+            ):
+                pending[worker.__call__.remote(pq.ParquetFile(files.popleft()).read())] = worker
+                loads[worker] += 1
     except RayError as error:
         raise ChildProcessError(f"{_explain(error)} (--verbose shows the workers' logs)") from error
+    finally:
+        for worker in engines:
+            ray.kill(worker)
 
 
 def _explain(error: RayError) -> str:
