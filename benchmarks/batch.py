@@ -1,6 +1,6 @@
 """What `vllm-prism batch` costs: one worker against `LLM.generate`, and the driver's memory as rows grow.
 
-python -m benchmarks.batch [--problems 1000] [--rounds 5] [--initial-width 16]
+python -m benchmarks.batch [--problems 1000] [--rounds 4] [--initial-width 16]
 """
 
 import argparse
@@ -85,7 +85,7 @@ def driver_peak_mib(source: Path, count: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--problems", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--initial-width", type=int, default=16)
     args = parser.parse_args()
     rows, settings = rows_of(args.problems), {"seed": 0, "initial_width": args.initial_width}

@@ -104,7 +104,7 @@ def over_http(work: dict[str, list[Body]], folder: Path) -> Times:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("features", nargs="*", default=FEATURES, help=f"any of {', '.join(FEATURES)}")
-    parser.add_argument("--requests", type=int, default=200)
+    parser.add_argument("--requests", type=int, default=128)
     args = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
     work = {feature: bodies_of(feature, args.requests) for feature in args.features}
