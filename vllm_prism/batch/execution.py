@@ -24,6 +24,8 @@ from vllm_prism.batch.job import Job
 from vllm_prism.batch.worker import Worker
 
 _STDERR = 2
+# With no limit, an engine that is killed as it loads, as for want of memory, would be started for ever.
+_MAX_RESTARTS = 8
 # One more waits at the actor, so that it starts without a trip to the driver.
 _BATCHES_SENT = BATCHES_AT_ONCE + 1
 
@@ -65,7 +67,7 @@ def compute(job: Job, workers: int | None, batch_size: int) -> Iterator[int]:
         num_cpus=placement.num_cpus,
         num_gpus=placement.num_gpus,
         max_concurrency=BATCHES_AT_ONCE,
-        max_restarts=-1,
+        max_restarts=_MAX_RESTARTS,
         max_task_retries=MAX_BATCH_RETRIES,
     )
     arguments = recipe.model, recipe.settings, recipe.engine_arguments
