@@ -139,8 +139,11 @@ class Job:
 
     def _unfinished(self) -> Iterator[dict[str, Any]]:
         resumption = self._resumption()
-        for number, row, samples in self._rows_and_results():
-            if samples is not None:
+        finished = itertools.chain.from_iterable(self.checkpoint.finished())
+        next_finished = next(finished, None)
+        for number, row in enumerate(self.source.rows()):
+            if number == next_finished:
+                next_finished = next(finished, None)
                 continue
             try:
                 request = self.source.request(row)
@@ -155,24 +158,21 @@ class Job:
 
     def _resumption(self) -> Resumption:
         resumption = Resumption()
-        if not self.checkpoint.finished():
-            return resumption
-        for _, row, samples in self._rows_and_results():
-            if samples and samples[0]["prism"]:
+        for row, samples in self._finished_rows():
+            if report := samples[0]["prism"]:
                 # An earlier version may have answered a row that this one refuses.
                 with suppress(BadRow):
-                    resumption.add(self.source.request(row).settings, json.loads(samples[0]["prism"]))
+                    resumption.add(self.source.request(row).settings, json.loads(report))
         return resumption
 
-    def _rows_and_results(self) -> Iterator[tuple[int, Record, Samples | None]]:
-        saved = self.checkpoint.saved()
-        upcoming = next(saved, None)
-        for number, row in enumerate(self.source.rows()):
-            if upcoming and upcoming[0] == number:
-                yield number, row, upcoming[1]
-                upcoming = next(saved, None)
-            else:
-                yield number, row, None
+    def _finished_rows(self) -> Iterator[tuple[Record, Samples]]:
+        """The input is read only as far as the last of them."""
+        rows = enumerate(self.source.rows())
+        for finished_number, samples in self.checkpoint.saved():
+            for number, row in rows:
+                if number == finished_number:
+                    yield row, samples
+                    break
 
     def _counted_results(self) -> Iterator[Samples]:
         for number, samples in enumerate(self.checkpoint.results(self.num_rows), 1):

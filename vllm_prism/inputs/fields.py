@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm_prism.config.settings import SAMPLING_FIELDS, SettingError, checked_level
 from vllm_prism.inputs.conversations import BadRow, parsed
+from vllm_prism.serving.keys import PREFIX
 
-_PREFIX = "prism_"
 _OF_THE_TEMPLATE = {"tools": list, "chat_template_kwargs": dict, "continue_final_message": bool}
 _OF_ANY_ROW = {
     *SAMPLING_FIELDS,
@@ -24,7 +24,7 @@ _NEUTRAL = {"tool_choice": "auto", "logprobs": False}
 
 
 def is_field(name: str) -> bool:
-    return name in _OF_ANY_ROW or name.startswith(_PREFIX)
+    return name in _OF_ANY_ROW or name.startswith(PREFIX)
 
 
 def check_body(body: Mapping[str, Any]) -> None:
@@ -38,23 +38,23 @@ def settings_in(fields: Mapping[str, Any]) -> dict[str, Any]:
     """As arguments of `PrismParams`, with `structured_outputs` as a dict."""
     keys = _typed(fields.get("vllm_xargs", {}), "vllm_xargs", dict)
     for name in keys:
-        if not name.startswith(_PREFIX):
-            raise BadRow(f"a key of vllm_xargs is {_PREFIX}NAME, not {name!r:.80}")
+        if not name.startswith(PREFIX):
+            raise BadRow(f"a key of vllm_xargs is {PREFIX}NAME, not {name!r:.80}")
     stated: dict[str, Any] = {}
     for key, value in (*fields.items(), *keys.items()):
-        name = "max_tokens" if key == "max_completion_tokens" else key.removeprefix(_PREFIX)
+        name = "max_tokens" if key == "max_completion_tokens" else key.removeprefix(PREFIX)
         if name != key or name in SAMPLING_FIELDS:
             if stated.get(name, value) != value:
                 raise BadRow(f"{name} is given twice, with different values")
             stated[name] = value
     if "window" in stated:
-        stated["window"] = parsed(stated["window"], f"{_PREFIX}window")
+        stated["window"] = parsed(stated["window"], f"{PREFIX}window")
     if not isinstance(data := stated.get("verifier_data"), str | None):
         stated["verifier_data"] = json.dumps(data, default=str)
     try:
         settings = checked_level(stated)
     except SettingError as error:
-        raise BadRow(f"{'' if error.name in SAMPLING_FIELDS else _PREFIX}{error}") from None
+        raise BadRow(f"{'' if error.name in SAMPLING_FIELDS else PREFIX}{error}") from None
     if grammar := _grammar(_typed(fields.get("response_format", {}), "response_format", dict)):
         settings["structured_outputs"] = grammar
     return settings | {name: fields[name] for name in OF_A_BODY if name in fields}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from vllm_prism.inputs.conversations import Message
+from vllm_prism.serving.keys import PREFIX
 
 if TYPE_CHECKING:
     from vllm import LLM, SamplingParams
@@ -45,11 +46,11 @@ class RowRequest:
             return params
         changes, keys = {}, dict(params.extra_args or {})
         for name, value in self.settings.items():
-            keys.pop(f"prism_{name}", None)
+            keys.pop(PREFIX + name, None)
             if hasattr(params, name):
                 changes[name] = value
             else:  # Plain `SamplingParams` take a search's settings as keys.
-                keys[f"prism_{name}"] = value
+                keys[PREFIX + name] = value
         if grammar := changes.get("structured_outputs"):
             changes["structured_outputs"] = StructuredOutputsParams(**grammar)
         return msgspec.structs.replace(params, **changes, extra_args=keys)

@@ -43,7 +43,8 @@ class Source:
         self._root = path if path.is_dir() else path.parent
         found = sorted(folders.visible_files(path)) if path.is_dir() else [path]
         self.files = folders.data_files(found, reader.matches, encoding)
-        self.notices = {f"Skipping {file}: it is not data.": None for file in found if file not in self.files}
+        skipped = sorted(set(found) - set(self.files))
+        self.notices = dict.fromkeys(f"Skipping {file}: it is not data." for file in skipped)
         if not self.files:
             raise ValueError(
                 f"{path} must be a file ending in {', '.join(folders.FORMATS)}, or a folder of them. "
